@@ -1,0 +1,1046 @@
+"""CRDA: compressive regularized discriminant analysis, in one file.
+
+A linear classifier for data with far more features than samples, which picks its
+features as it fits. With class means M and pooled covariance S, it computes
+
+    B = (al S + (1 - al) (tr S / p) I)^-1 M,
+
+keeps the K longest rows of B, and gives x the class g with the highest score
+``x' b_g - m_g' b_g / 2 + log(prior_g)``. As in R, data are **features x samples**.
+
+>>> X = np.random.default_rng(0).normal(size=(500, 40))
+>>> X[7, 20:] += 6
+>>> result = crda(X, ["healthy"] * 20 + ["ill"] * 20)
+>>> int(result.features[0]), result.predict(X[:, -1]).tolist()
+(7, ['ill'])
+
+M. N. Tabassum and E. Ollila, "Compressive Regularized Discriminant Analysis of
+High-Dimensional Data with Applications to Microarray Studies", ICASSP (2018).
+
+Part of msvm-crda. Free software under the GNU General Public License, version 3
+or later, without any warranty. Needs NumPy, SciPy and Numba.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from decimal import Decimal
+from functools import cached_property, partial
+from itertools import accumulate, groupby, pairwise
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+__version__ = "0.1.0"
+__all__ = [
+    "CRDA0",
+    "CRDA0Result",
+    "CRDAResult",
+    "CRDA_coefmat",
+    "Coefficients",
+    "Thresholded",
+    "crda",
+    "crda_regparam",
+    "hard_threshold",
+]
+
+Array = NDArray[Any]
+Selector = str | float
+
+SELECTORS: tuple[Selector, ...] = ("inf", "var", 2, 1)
+
+# Limits
+MAX_CLASSES = 1_000
+MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
+
+# Tolerances
+_TIE = 1e-12  # error rates this close are equal
+_CANCELLED = 1e-4  # a fold left with less of the shared variance than this is fitted on its own
+_NOISE = 1e-28  # variance within classes below this share of the total is rounding
+_UNDERFLOW = 1e-290  # a sum of squares below this has lost digits
+
+# Tuning, which decides speed and memory but not the results
+_CACHE_CELLS = 2**13  # power sums of one kind to keep at a time
+_TILE = 120  # the side of a small product; a power of two would make its rows clash in the cache
+
+
+# ---- Results ------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True, eq=False)
+class Coefficients:
+    """The coefficients `B` and class means `M` (p x G), and the `al` used, `regparam`."""
+
+    B: Array = field(repr=False)
+    M: Array = field(repr=False)
+    regparam: float
+
+
+@dataclass(frozen=True, eq=False)
+class Thresholded:
+    """`B` with all but `K` rows set to zero, and `Ind`: all row positions, longest first."""
+
+    B: Array = field(repr=False)
+    K: int
+    Ind: Array = field(repr=False)
+
+
+@dataclass(frozen=True, eq=False)
+class CRDA0Result:
+    """A classifier with a given number of features.
+
+    Attributes
+    ----------
+    yhat : ndarray or None
+        The labels predicted for `Xt`.
+    B, M : ndarray, (p, G)
+        The coefficients, not thresholded, and the class means.
+    K : int
+        The number of features kept.
+    Ind : ndarray, (p,)
+        The 0-based positions of all features, best first.
+    features : ndarray, (K,)
+        ``Ind[:K]``.
+    muX : ndarray, (p,)
+        What is subtracted from each sample: the training mean, or zeros.
+    prior, classes : ndarray, (G,)
+        The class probabilities, and the sorted labels.
+    feature_names : ndarray or None
+        The index of a training DataFrame.
+    """
+
+    yhat: Array | None = field(repr=False)
+    B: Array = field(repr=False)
+    M: Array = field(repr=False)
+    K: int
+    Ind: Array = field(repr=False)
+    muX: Array = field(repr=False)
+    prior: Array = field(repr=False)
+    classes: Array
+    feature_names: Array | None = field(repr=False)
+
+    @property
+    def features(self) -> Array:
+        """The positions of the features kept, best first."""
+        return self.Ind[: self.K]
+
+    def decision_function(self, Xt: ArrayLike) -> Array:
+        """Return the scores of `Xt` (features x samples), as samples x classes."""
+        return self._scores(_test_table(Xt, len(self.B), self.feature_names))
+
+    def predict(self, Xt: ArrayLike) -> Array:
+        """Return the label of each column of `Xt`."""
+        return self.classes[self.decision_function(Xt).argmax(axis=1)]
+
+    def predict_proba(self, Xt: ArrayLike) -> Array:
+        """Return the softmax of the scores, samples x classes. It is overconfident if p >> n."""
+        scores = self.decision_function(Xt)
+        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+        return odds / odds.sum(axis=1, keepdims=True)
+
+    def _scores(self, Xt: Array) -> Array:
+        kept = self.features
+        B, centred = self.B[kept], Xt[kept].astype(float, copy=False)
+        centred -= self.muX[kept, None]
+        with np.errstate(all="ignore"):
+            scores = centred.T @ B + (
+                np.log(self.prior) - np.einsum("jg,jg->g", self.M[kept], B) / 2
+            )
+        if not np.isfinite(scores).all():
+            raise ValueError("Xt has values so large that the scores overflow; rescale it")
+        return scores
+
+    def _with_yhat(self, Xt: Array | None) -> Any:
+        if Xt is None:
+            return self
+        return replace(self, yhat=self.classes[self._scores(Xt).argmax(axis=1)])
+
+
+@dataclass(frozen=True, eq=False)
+class CRDAResult(CRDA0Result):
+    """A classifier chosen by `crda`: a `CRDA0Result` for the centred data, and its search.
+
+    Attributes
+    ----------
+    q : str or float
+        The selector chosen.
+    regparam : float
+        The `al` used.
+    kgrid : ndarray
+        The values of K tried.
+    selectors : tuple
+        The selectors tried.
+    cverr : ndarray or None
+        The cross-validated error rates, `kgrid` x `selectors`; None if there was no choice.
+    """
+
+    q: Selector
+    regparam: float
+    kgrid: Array = field(repr=False)
+    selectors: tuple[Selector, ...] = field(repr=False)
+    cverr: Array | None = field(repr=False)
+
+
+# ---- Public functions ---------------------------------------------------------------------------
+
+
+def crda(
+    X: ArrayLike,
+    y: ArrayLike,
+    Xt: ArrayLike | None = None,
+    q: Selector = "cv",
+    prior: Any = "uniform",
+    kgrid: ArrayLike | None = None,
+    nK: int = 10,
+    nfolds: int = 5,
+    centerX: bool = True,
+    *,
+    folds: ArrayLike | None = None,
+    random_state: int = 0,
+    al: float | None = None,
+) -> CRDAResult:
+    """Fit CRDA, choosing the number of features and the selector by cross-validation.
+
+    Parameters
+    ----------
+    X : array_like, (p, n)
+        Training data, features x samples.
+    y : array_like, (n,)
+        Labels: strings, booleans or whole numbers.
+    Xt : array_like, (p, n_test), optional
+        Samples to classify.
+    q : {"cv", "inf", "var"} or float
+        The measure of a row's length (see `hard_threshold`). "cv" tries inf, var, 2 and 1.
+    prior : {"uniform", "estimated"}, sequence or mapping
+        Class probabilities: equal, the class shares, or positive numbers, in sorted
+        class order or keyed by label.
+    kgrid : int or sequence of int, optional
+        The numbers of features to try. By default a grid that spans 1 to p.
+    nK : int
+        The number of points in the core of the default grid.
+    nfolds : int
+        The number of stratified folds. n or more gives leave-one-out.
+    centerX : bool
+        Subtract each feature's training mean from `X` and from test data.
+    folds : array_like, (n,), optional
+        A fold id per sample, used in place of `nfolds` and `random_state`.
+    random_state : int
+        Seeds the shuffle of the folds.
+    al : float, optional
+        The weight of the sample covariance, in [0, 1). Estimated by default.
+
+    Returns
+    -------
+    CRDAResult
+    """
+    names, X, classes, y = _training(X, y)
+    p, n = X.shape
+    Xt = None if Xt is None else _test_table(Xt, p, names)
+    selectors = SELECTORS if isinstance(q, str) and q == "cv" else (_selector(q, "'cv', "),)
+    prior, al = _prior(prior, classes, y), _weight(al)
+    nK, nfolds = _count("nK", nK, 1), _count("nfolds", nfolds, 2)
+    centerX, seed = _flag("centerX", centerX), _count("random_state", random_state, 0)
+    given = None if kgrid is None else _given_grid(kgrid, p)
+    folds = None if folds is None else _given_folds(folds, n)
+    search = given is None or given.size * len(selectors) > 1
+    if search and folds is None:
+        folds = _stratified_folds(y, min(nfolds, n), seed)
+
+    data = _Data(X, y, classes.size, folds if search else None)
+    Bt, regparam = data.fit(al, centerX)
+    lengths = _lengths(Bt, selectors)
+    grid, core = (given, 1) if given is not None else _default_grid(lengths, nK)
+    cverr, row, column = None, 0, 0
+    if grid.size * len(selectors) > 1:
+        fits = _fit_folds(data, al, centerX)
+        cverr = np.mean([_error_rates(fit, prior, grid, selectors) for fit in fits], axis=0)
+        row, column = _choose(cverr, grid >= core)
+    muX = data.centre.copy() if centerX else np.zeros(p)
+    Ind = _ranking(lengths[column])
+    model = None, Bt.T, data.class_means(centerX), int(grid[row]), Ind
+    outcome = selectors[column], regparam, grid, selectors, cverr
+    return CRDAResult(*model, muX, prior, classes, names, *outcome)._with_yhat(Xt)
+
+
+def CRDA0(
+    Xt: ArrayLike | None,
+    X: ArrayLike | None,
+    y: ArrayLike,
+    K: int | None = None,
+    q: Selector = "inf",
+    prior: Any = None,
+    B: ArrayLike | None = None,
+    M: ArrayLike | None = None,
+    Ind: object = None,
+) -> CRDA0Result:
+    """Classify `Xt` with K features. Nothing is centred or cross-validated.
+
+    Parameters
+    ----------
+    Xt, X, y
+        As for `crda`. `Xt` may be None, and so may `X` if `B` and `M` are given.
+    K, q, Ind
+        As for `hard_threshold`.
+    prior : optional
+        As for `crda`, but the class shares by default.
+    B, M : array_like, (p, G), optional
+        Both or neither: the results of `CRDA_coefmat`, which then need not be computed.
+
+    Returns
+    -------
+    CRDA0Result
+    """
+    if (B is None) != (M is None):
+        raise ValueError("B and M must be given together; pass both or neither")
+    if B is None:
+        names, X, classes, y = _training(X, y)
+        p = len(X)
+    else:
+        names, (classes, y) = _names(X), _classes(y)
+        B = _matrix("B", B, len(names) if names is not None else None, classes.size)
+        M, p = _matrix("M", M, *B.shape), len(B)
+    Xt = None if Xt is None else _test_table(Xt, p, names)
+    q, K = _selector(q), None if K is None else _count("K", K, 1)
+    prior = _prior("estimated" if prior is None else prior, classes, y)
+    if B is None:
+        B, M, _ = _coefficients(X, y, classes.size, None)
+    model = CRDA0Result(None, B, M, *_select(B, K, q), np.zeros(p), prior, classes, names)
+    return model._with_yhat(Xt)
+
+
+def CRDA_coefmat(
+    X: ArrayLike, y: ArrayLike, al: float | None = None, M: ArrayLike | None = None
+) -> Coefficients:
+    """Compute the coefficients ``B = Sigma^-1 M``, without centring.
+
+    Parameters
+    ----------
+    X, y, al
+        As for `crda`.
+    M : array_like, (p, G), optional
+        Used in place of the class means, also as the centres of the residuals.
+
+    Returns
+    -------
+    Coefficients
+    """
+    _, X, classes, y = _training(X, y)
+    al = _weight(al)
+    if M is None:
+        return Coefficients(*_coefficients(X, y, classes.size, al))
+    M = _matrix("M", M, len(X), classes.size)
+    al = crda_regparam(X) if al is None else al
+    data = _Data(X, y, classes.size)
+    data.replace_means(M)
+    return Coefficients(data.fit(al, centred=False)[0].T, M, al)
+
+
+def hard_threshold(
+    B: ArrayLike, K: int | None = None, q: Selector = "inf", Ind: object = None
+) -> Thresholded:
+    """Keep the K longest rows of `B`, and set the others to zero.
+
+    Parameters
+    ----------
+    B : array_like, (p, G)
+    K : int, optional
+        By default, the number of rows longer than the mean length, and at least 1.
+    q : {"inf", "var"} or float
+        A row's length: its largest absolute value, its variance, or its q-norm (q >= 1).
+        Rows of equal length keep their order.
+    Ind
+        Has no effect, as in R.
+
+    Returns
+    -------
+    Thresholded
+    """
+    B, q = _matrix("B", B), _selector(q)
+    if q == "var" and B.shape[1] < 2:
+        raise ValueError("q='var' needs a B with at least two columns; use another q")
+    K, ranking = _select(B, None if K is None else _count("K", K, 1), q)
+    kept = np.zeros_like(B)
+    _copy_rows(B, ranking[:K], kept)
+    return Thresholded(kept, K, ranking)
+
+
+def crda_regparam(X: ArrayLike, centerX: bool = True) -> float:
+    """Estimate `al`, the weight of the sample covariance, by the Ell2-RSCM formula.
+
+    Parameters
+    ----------
+    X : array_like, (p, n)
+        Features x samples, with at least 4 samples.
+    centerX : bool
+        Subtract each feature's mean first.
+
+    Returns
+    -------
+    float
+        In [0, 1).
+    """
+    X, centerX = _table("X", X), _flag("centerX", centerX)
+    data = _Data(X, np.zeros(X.shape[1], np.intp), 1, about_mean=centerX)
+    return data.part(None).regparam(centerX)
+
+
+def _coefficients(X: Any, y: Array, G: int, al: float | None) -> tuple[Array, Array, float]:
+    data = _Data(X, y, G)
+    Bt, al = data.fit(al, centred=False)
+    return Bt.T, data.class_means(centred=False), al
+
+
+# ---- Ranking features ---------------------------------------------------------------------------
+
+
+def _select(B: Array, K: int | None, q: Selector) -> tuple[int, Array]:
+    lengths = _lengths(np.ascontiguousarray(B.T), (q,))[0]
+    return _default_K(lengths) if K is None else min(K, len(B)), _ranking(lengths)
+
+
+def _lengths(Bt: Array, selectors: tuple[Selector, ...]) -> Array:
+    """Return the lengths of B's rows, given B', as selectors x features and up to a factor."""
+    q = selectors[0]
+    if q not in SELECTORS:
+        sizes = np.sort(np.abs(Bt), axis=0)  # sorted, so that the same entries give the same sum
+        shares = np.divide(sizes, sizes[-1], out=np.zeros_like(sizes), where=sizes[-1] > 0)
+        return sizes[-1:] * (shares**q).sum(axis=0) ** (1 / float(q))
+    lengths = np.zeros((5, Bt.shape[1]))
+    exponent = math.frexp(max(Bt.max(), -Bt.min(), _UNDERFLOW))[1]
+    _row_lengths(Bt, 2.0**-exponent, lengths)  # an exact scaling, which keeps squares in range
+    return lengths[SELECTORS.index(q) :][: len(selectors)]
+
+
+def _default_K(lengths: Array) -> int:
+    excess = lengths - lengths.min()  # so that equal lengths do not exceed their rounded mean
+    return max(1, int(np.count_nonzero(excess > excess.sum() / excess.size)))
+
+
+def _ranking(lengths: Array) -> Array:
+    """Order features from longest to shortest, with equal lengths in their given order."""
+    order = np.argsort(-lengths)  # many times faster than a stable sort, but ties need mending
+    ranked = lengths[order]
+    drops = ranked[1:] != ranked[:-1]
+    if drops.all():
+        return order
+    run = np.concatenate([[0], drops.cumsum()]) * order.size
+    return np.sort(run + order) - run
+
+
+# ---- Cross-validation ---------------------------------------------------------------------------
+
+
+def _stratified_folds(y: Array, count: int, seed: int) -> Array:
+    """Shuffle each class, and deal all the samples out to the folds in turn."""
+    shuffled = np.random.default_rng(seed).permutation(y.size)
+    folds = np.empty_like(y)
+    folds[shuffled[np.argsort(y[shuffled], kind="stable")]] = np.arange(y.size) % count
+    return folds
+
+
+def _default_grid(lengths: Array, nK: int) -> tuple[Array, int]:
+    """Return the grid of K, and the start of its core, which is the R package's grid."""
+    p = lengths.shape[1]
+    core = np.geomspace(p / 20, min(map(_default_K, lengths)), nK).round().clip(1, p).astype(int)
+    start = int(core.min())
+    below = (2**power for power in range((start - 1).bit_length()))
+    return np.array(sorted({*below, *core.tolist(), p})), start
+
+
+def _fit_folds(data: "_Data", al: float | None, centred: bool) -> Iterator["_Fit"]:
+    """Fit without each fold in turn. Several folds share each pass over the data."""
+    count, batch = len(data.bounds) - 1, 1 + data.n // (2 * data.counts.size + 1)
+    for first in range(0, count, batch):
+        try:
+            fits = [data.part(f).fit(al, centred) for f in range(first, min(first + batch, count))]
+        except ValueError as error:
+            raise ValueError(
+                f"A cross-validation fold cannot be fitted ({error}). To skip cross-validation, "
+                "pass one K (as kgrid) and one q."
+            ) from error
+        for source, group in groupby(fits, lambda fit: fit.data):
+            alike = list(group)
+            tables = source.to_features([part for fit in alike for part in (fit.B, fit.midpoints)])
+            for fit in alike:
+                yield fit._replace(B=next(tables), midpoints=next(tables))
+
+
+def _error_rates(fit: "_Fit", prior: Array, grid: Array, selectors: tuple[Selector, ...]) -> Array:
+    """Return the error rates on the samples that a fit held out, grid x selectors."""
+    (G, p), size = fit.B.shape, fit.held.stop - fit.held.start
+    batch = min(size, _TILE)
+    work = np.zeros((_TILE, batch)), np.empty((_TILE, G)), np.empty((3, G, batch))
+    model = fit.B, fit.midpoints, np.log(prior[fit.classes]), fit.classes
+    count = partial(_count_errors, fit.data.Y, fit.data.y, (fit.held.start, fit.held.stop), model)
+    errors, sparse = np.zeros((len(selectors), grid.size)), grid[grid < p]
+    for row, lengths in zip(errors, _lengths(fit.B, selectors), strict=True):
+        count(_ranking(lengths).view(np.uintp), sparse, work, row)
+    if grid[-1] == p:  # with every feature kept, the selectors agree
+        count(np.arange(p, dtype=np.uintp), grid[-1:], work, errors[0, -1:])
+        errors[:, -1] = errors[0, -1]
+    return errors.T / size
+
+
+def _choose(cverr: Array, in_core: Array) -> tuple[int, int]:
+    """Pick the cell of least error: the smallest K from the core up, then the best selector."""
+    best = cverr <= cverr.min() + _TIE
+    rows = np.flatnonzero(best.any(axis=1))
+    row = next((row for row in rows if in_core[row]), rows[-1])
+    means = np.where(best[row], cverr.mean(axis=0), np.inf)
+    return int(row), int(np.argmax(means <= means.min() + _TIE))
+
+
+# ---- Fitting, from one Gram matrix --------------------------------------------------------------
+
+
+class _Fit(NamedTuple):
+    """A classifier whose score for class g is ``(x - centre - midpoint_g)' b_g + log(prior_g)``."""
+
+    B: Array
+    midpoints: Array
+    al: float
+    classes: Array
+    data: "_Data"
+    held: slice
+
+
+class _Data:
+    """All that the fits need from X, gathered in one pass and one matrix product.
+
+    The rows of `Y` are the samples less their class means, sorted by fold; the class `means`
+    less the `centre`; and the centre. Kept apart, the three cannot swamp each other's digits.
+    With `spare_last`, the last fold has no part in the means or the Gram matrix.
+    """
+
+    def __init__(
+        self, X: Array, y: Array, G: int, folds: Array | None = None, *,
+        about_mean: bool = True, spare_last: bool = False,
+    ) -> None:  # fmt: skip
+        p, n = X.shape
+        folds = np.zeros(n, np.intp) if folds is None else folds
+        self.X, self.order = X, np.argsort(folds, kind="stable")
+        self.y, self.bounds = y[self.order], np.concatenate([[0], np.bincount(folds).cumsum()])
+        fitted = self.bounds[: -1 if spare_last else None]
+        self.n, self.wide = int(fitted[-1]), p > n
+        self.counts = np.bincount(self.y[: self.n], minlength=G)
+        self.Y = np.empty((n + G + 1, p))
+        self.means, self.centre = self.Y[n:-1], self.Y[-1]
+        self.means[:] = 0
+        places = np.empty_like(self.order)
+        places[self.order] = np.arange(n)
+        step = min(p, max(16, min(4 * _TILE, _CACHE_CELLS // fitted.size)))
+        g2 = np.zeros((fitted.size, step))
+        for start in range(0, p, step):  # a few features at a time, while they are in the cache
+            stop = min(start + step, p)
+            self.Y[places, start:stop] = X[start:stop].T
+            work = np.zeros((3, fitted.size, 4, stop - start))
+            _add_kurtoses(self.Y, start, fitted, about_mean, work, g2)
+            _split_means(self.Y, start, stop, self.y, self.counts)
+        self.g2 = g2.sum(axis=1) / p  # the mean kurtosis without each fold, and last with all
+        self.between = float(self.counts @ np.einsum("gj,gj->g", self.means, self.means))
+
+    def class_means(self, centred: bool) -> Array:
+        return (self.means + (0.0 if centred else self.centre)).T
+
+    def replace_means(self, M: Array) -> None:
+        self.Y[: self.n] += (self.class_means(centred=False) - M).T[self.y]
+        self.means[:], self.centre[:] = M.T, 0
+
+    @cached_property
+    def gram(self) -> Array:
+        """Y Y' for wide data; for tall data, the residuals' p x p scatter."""
+        factor = self.Y if self.wide else self.Y[: self.n].T
+        return factor @ factor.T
+
+    @cached_property
+    def columns(self) -> Array:
+        """The rows of Y as vectors in the fits' coordinates: for wide data, weights on Y."""
+        return np.eye(len(self.Y)) if self.wide else self.Y.T
+
+    def to_features(self, matrices: list[Array]) -> Iterator[Array]:
+        """Convert matrices from the fits' coordinates, and transpose them: classes x features."""
+        rows = np.concatenate(matrices, axis=1).T
+        rows = rows @ self.Y if self.wide else np.ascontiguousarray(rows)
+        ends = accumulate((matrix.shape[1] for matrix in matrices), initial=0)
+        return (rows[start:stop] for start, stop in pairwise(ends))
+
+    def fit(self, al: float | None, centred: bool) -> tuple[Array, float]:
+        """Return B' and al for all the samples."""
+        fit = self.part(None).fit(al, centred)
+        return next(self.to_features([fit.B])), fit.al
+
+    def part(self, fold: int | None) -> "_Part":
+        """Return the statistics of the samples outside a fold (None: of all)."""
+        if fold is None:
+            return _Part(self, slice(0, 0), self.g2[-1])
+        held = slice(self.bounds[fold], self.bounds[fold + 1])
+        part = _Part(self, held, self.g2[fold])
+        loses_class = part.classes.size < self.counts.size
+        shared = self.gram.diagonal()[: self.n].sum() + loses_class * self.between
+        if part.within > _CANCELLED * shared:
+            return part
+        # The fold held nearly all the variance, so taking it out cost too many digits.
+        y, is_held = np.empty_like(self.y), np.zeros_like(self.y)
+        y[self.order], is_held[self.order[held]] = self.y, 1
+        part = _Data(self.X, y, self.counts.size, is_held, spare_last=True).part(None)
+        part.held = slice(part.data.n, y.size)
+        return part
+
+
+class _Part:
+    """The means and scatter of the samples that are not `held`, from those of the whole.
+
+    `scatter` is the smaller of the two Gram matrices of the residuals, and `within` its trace.
+    """
+
+    def __init__(self, data: _Data, held: slice, g2: float) -> None:
+        self.data, self.held, self.g2 = data, held, g2
+        member = data.y[held, None] == np.arange(data.counts.size)
+        counts = data.counts - member.sum(axis=0)
+        self.classes = np.flatnonzero(counts)
+        self.counts, self.n = counts[self.classes], int(counts.sum())
+        # Residuals sum to zero in each class, so those held out tell how far its mean drifts.
+        out = data.columns[:, held]
+        drift = out @ (member / -np.maximum(counts, 1))
+        self.means = (data.columns[:, data.y.size : -1] + drift)[:, self.classes]
+        self.mean = self.means @ (self.counts[:, None] / self.n)
+        if data.wide:
+            kept = np.concatenate([np.arange(held.start), np.arange(held.stop, data.n)])
+            self.residuals = kept, data.y[kept], drift
+            self.cross = data.gram[kept] - (drift.T @ data.gram)[data.y[kept]]  # residuals' Y
+            self.scatter = self.cross.take(kept, 1) - (self.cross @ drift).take(data.y[kept], 1)
+        else:
+            self.scatter = data.gram - out @ out.T - (drift * counts) @ drift.T
+        self.within = float(self.scatter.trace())
+
+    def origin(self, centred: bool) -> Array:
+        return self.mean if centred else -self.data.columns[:, -1:]
+
+    def regparam(self, centred: bool = True) -> float:
+        """Estimate al from the total scatter: that within classes plus that between them."""
+        if self.n < 4:
+            raise ValueError(f"X has {self.n} samples, but estimating al needs at least 4; pass al")
+        spread = (self.means - self.origin(centred)) * np.sqrt(self.counts)
+        if self.data.wide:
+            cross = self.cross @ spread
+            blocks = [self.scatter, spread.T @ self.data.gram @ spread, cross * math.sqrt(2)]
+            trace = self.within + blocks[1].trace()
+        else:
+            blocks = [self.scatter + spread @ spread.T]
+            trace = blocks[0].trace()
+        if not trace > _UNDERFLOW:
+            raise ValueError("X has no variance, or too little to square; check or rescale it")
+        concentration = sum(np.vdot(unit, unit) for unit in (block / trace for block in blocks))
+        return _ell2_weight(len(self.data.X), self.n, float(concentration), float(self.g2))
+
+    def fit(self, al: float | None, centred: bool) -> _Fit:
+        data, p, G = self.data, len(self.data.X), self.classes.size
+        if G < 2:
+            raise ValueError("its training part has only one class")
+        al = self.regparam() if al is None else al
+        if not self.within > max(_UNDERFLOW, _NOISE * data.between):
+            raise ValueError("X has no variance within classes, or too little to square")
+        if 1 - al < p * np.finfo(float).eps:
+            raise ValueError(f"al = {al} is too near 1 for {p} features; lower it")
+        eta = (1 - al) * self.within / (self.n * p)
+        origin = self.origin(centred)
+        M = self.means - origin
+        Sigma = self.scatter * (al / self.n / eta)  # over eta
+        Sigma.flat[:: len(Sigma) + 1] += 1
+        if data.wide:  # Woodbury: eta B = M - residuals z, where z solves an n x n system
+            kept, y, drift = self.residuals
+            z = np.linalg.solve(Sigma, self.cross @ M * (al / self.n / eta))
+            B = M + drift.take(y, 1) @ z
+            B[kept] -= z
+        else:
+            B = np.linalg.solve(Sigma, M)
+        return _Fit(B / eta, origin + M / 2, al, self.classes, data, self.held)
+
+
+def _ell2_weight(p: int, n: int, concentration: float, g2: float) -> float:
+    """Return al, given tr(S^2) / tr(S)^2 and the features' mean excess kurtosis g2."""
+    kurtosis = (n - 1) / ((n - 2) * (n - 3)) * ((n + 1) * g2 + 6)
+    kappa = max(kurtosis / 3, -2 / (p + 2) * 39 / 40)  # just inside the elliptical lower bound
+    tau2 = kappa / n
+    tau1 = 1 / (n - 1) + tau2
+    a = tau1 / (1 + tau2)
+    b = (1 + tau2) / (1 + tau1 * (1 - 2 * tau1) + tau2 * (2 + tau1 + tau2))
+    sphericity = b * p * (concentration - a)
+    excess = min(p - 1, sphericity - 1)
+    return excess / (excess + (sphericity + p) * tau1 + sphericity * tau2) if excess > 0 else 0.0
+
+
+# ---- Kernels ------------------------------------------------------------------------------------
+
+
+def _kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function, and cache it on disk where that is possible."""
+    # The cache is only good for the import name that wrote it, so file it under that name.
+    function.__qualname__ = f"{__name__}.{function.__name__}"
+    jit = partial(numba.njit, nogil=True, error_model="numpy")
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:  # no writable folder
+        return jit()(function)
+
+
+@_kernel
+def _row_lengths(Bt: Array, unit: float, lengths: Array) -> None:
+    """Add up the lengths of the rows of `unit * B` by `SELECTORS`, the variance times G^2 (G-1).
+
+    `lengths` starts at zero and has a fifth row, for the rows' sums.
+    """
+    G, p = Bt.shape
+    for g in range(G):
+        for j in range(p):
+            lengths[0, j] = max(lengths[0, j], abs(unit * Bt[g, j]))
+            lengths[2, j] += (unit * Bt[g, j]) ** 2
+        for j in range(p):
+            lengths[3, j] += abs(unit * Bt[g, j])
+            lengths[4, j] += unit * Bt[g, j]
+    for g in range(G):
+        for j in range(p):  # with no division, exact ties stay ties
+            lengths[1, j] += (G * (unit * Bt[g, j]) - lengths[4, j]) ** 2
+    for j in range(p):
+        lengths[2, j] = math.sqrt(lengths[2, j])
+
+
+@_kernel
+def _copy_rows(B: Array, rows: Array, out: Array) -> None:
+    for j in rows:
+        for g in range(B.shape[1]):
+            out[j, g] = B[j, g]
+
+
+@_kernel
+def _split_means(Y: Array, start: int, stop: int, y: Array, counts: Array) -> None:
+    """Turn the samples in Y[:, start:stop] into residuals, class means and centre; see `_Data`."""
+    n, fitted, features = len(y), counts.sum(), range(np.uintp(start), np.uintp(stop))
+    centre = Y[-1]
+    for j in features:  # measured from one of its values, a constant feature is exactly zero
+        centre[j] = Y[0, j]
+    for i in range(fitted):
+        for j in features:
+            Y[n + y[i], j] += Y[i, j] - centre[j]
+    for g in range(len(counts)):
+        for j in features:
+            Y[n + g, j] /= max(counts[g], 1)
+    for i in range(n):
+        for j in features:
+            Y[i, j] = (Y[i, j] - centre[j]) - Y[n + y[i], j]
+    for j in features:
+        mean = 0.0
+        for g in range(len(counts)):
+            mean += counts[g] * Y[n + g, j]
+        for g in range(len(counts)):
+            Y[n + g, j] -= mean / fitted
+        centre[j] += mean / fitted
+
+
+@_kernel
+def _add_powers(Y: Array, start: int, reference: Array, unit: Array, sums: Array) -> None:
+    """Add the first four powers of `(row - reference) * unit` to `sums`, for each row of Y."""
+    for i in range(len(Y)):
+        row = Y[i, start:]
+        for j in range(len(unit)):
+            d = (row[j] - reference[j]) * unit[j]
+            sums[0, j] += d
+            sums[1, j] += d * d
+            sums[2, j] += d * d * d
+            sums[3, j] += (d * d) * (d * d)
+
+
+@_kernel
+def _add_kurtoses(
+    Y: Array, start: int, bounds: Array, about_mean: bool, work: Array, g2: Array
+) -> None:
+    """Add the excess kurtoses of some features, without each fold to g2[fold], and whole to g2[-1].
+
+    Powers are summed about a value that is not held out, and sums are only ever added to each
+    other. So neither an outlier in a fold nor a constant remainder leaves rounding behind.
+    `work` is zero, and 3 x (folds + 1) x 4 x features.
+    """
+    folds, n, size = len(bounds) - 1, bounds[-1], work.shape[3]
+    own, before, rest = work[0], work[1], work[2]
+    reference, unit = own[folds, 0], own[folds, 1]
+    for j in range(size):
+        reference[j] = Y[0, start + j] * about_mean
+    for i in range(n):
+        row = Y[i, start:]
+        for j in range(size):
+            unit[j] = max(unit[j], abs(row[j] - reference[j]))
+    for j in range(size):
+        unit[j] = 1 / (unit[j] + _UNDERFLOW)  # keeps fourth powers in range
+    for f in range(folds):
+        _add_powers(Y[bounds[f] : bounds[f + 1]], start, reference, unit, own[f])
+        for k in range(4):
+            for j in range(size):
+                before[f + 1, k, j] = before[f, k, j] + own[f, k, j]
+    for f in range(folds - 2, 0, -1):
+        for k in range(4):
+            for j in range(size):
+                rest[f, k, j] = rest[f + 1, k, j] + own[f + 1, k, j]
+    # The reference lies in the first fold, so the rest of that one needs another.
+    _add_powers(Y[bounds[1] : n], start, Y[n - 1, start:], unit, rest[0])
+    for f in range(0 if folds > 1 else 1, folds + 1):
+        count = n - (bounds[f + 1] - bounds[f] if f < folds else 0)
+        for j in range(size):
+            s1, s2 = before[f, 0, j] + rest[f, 0, j], before[f, 1, j] + rest[f, 1, j]
+            s3, s4 = before[f, 2, j] + rest[f, 2, j], before[f, 3, j] + rest[f, 3, j]
+            mean = s1 * (about_mean / count)
+            squared = (s2 - mean * s1) ** 2
+            fourth = s4 - mean * (4 * s3 - mean * (6 * s2 - 3 * mean * s1))
+            g2[f, j] += count * fourth / squared - 3 if squared > 0 else 0.0
+
+
+@_kernel
+def _count_errors(
+    Y: Array, y: Array, held: tuple[int, int], model: tuple[Array, ...], ranking: Array,
+    grid: Array, work: tuple[Array, ...], errors: Array,
+) -> None:  # fmt: skip
+    """Count the held-out samples that are misclassified with the first K features, for each K.
+
+    The scores are running sums down the ranking, made of small products of gathered features.
+    """
+    (Bt, midpoints, log_prior, classes), (x, b, tables) = model, work
+    scores, product, top, best = tables[0], tables[1], tables[2, 0], tables[2, 1]
+    for start in range(held[0], held[1], len(top)):
+        size, done = min(len(top), held[1] - start), 0
+        for g in range(len(Bt)):
+            for i in range(size):
+                scores[g, i] = log_prior[g]
+        for row in range(len(grid)):
+            while done < grid[row]:
+                kept = ranking[done : min(grid[row], done + len(x))]
+                done += len(kept)
+                for i in range(size):
+                    residual, mean = np.uintp(start + i), np.uintp(len(y) + y[start + i])
+                    for k in range(len(kept)):
+                        x[k, i] = Y[residual, kept[k]] + Y[mean, kept[k]]
+                for g in range(len(Bt)):
+                    for k in range(len(kept)):
+                        b[k, g] = Bt[g, kept[k]]
+                np.dot(b[: len(kept)].T, x[: len(kept)], product)
+                for g in range(len(Bt)):
+                    offset = 0.0
+                    for k in range(len(kept)):
+                        offset += b[k, g] * midpoints[g, kept[k]]
+                    for i in range(size):
+                        scores[g, i] += product[g, i] - offset
+            for i in range(size):
+                top[i], best[i] = -math.inf, 0
+            for g in range(len(Bt)):
+                label = float(classes[g])
+                for i in range(size):  # labels rise, so this keeps the first of the highest
+                    best[i] = max(best[i], label * (scores[g, i] > top[i]))
+                    top[i] = max(top[i], scores[g, i])
+            wrong = 0
+            for i in range(size):
+                wrong += best[i] != y[np.uintp(start + i)]
+            errors[row] += wrong
+
+
+# ---- Input checks -------------------------------------------------------------------------------
+
+
+def _array(name: str, value: Any) -> Array:
+    """Convert to an array, refusing missing entries that the conversion would hide."""
+    if type(value) is np.ndarray and value.dtype != object:
+        return value
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is sparse, but must be a dense array; pass {name}.toarray()")
+    try:
+        masked = np.ma.array(value, copy=False)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular, with rows of one length") from error
+    array = np.asarray(masked)
+    if array.dtype.kind in "US" and not isinstance(value, np.ndarray):
+        array = np.array(value, dtype=object)  # NumPy spells ["a", nan] as ["a", "nan"]
+    kinds = set(map(type, array.flat)) if array.dtype == object else set()
+    if np.ma.is_masked(masked) or {k.__name__ for k in kinds} & {"NoneType", "NAType", "NaTType"}:
+        raise ValueError(f"{name} has missing values; drop or impute them")
+    if kinds and all(issubclass(kind, Real | np.bool_ | Decimal) for kind in kinds):
+        array = np.array(array.tolist())
+        return array.astype(float) if array.dtype == object else array
+    if kinds and not any(all(issubclass(kind, text) for kind in kinds) for text in (str, bytes)):
+        if any(isinstance(entry, Real) and entry != entry for entry in array.flat):
+            raise ValueError(f"{name} has missing values (NaN); drop or impute them")
+        found = ", ".join(sorted(kind.__name__ for kind in kinds))
+        raise TypeError(f"{name} holds entries of type {found}; convert them to one plain type")
+    return array
+
+
+def _real(name: str, value: Any) -> Array:
+    array = _array(name, value)
+    if array.dtype.kind not in "biuf" and array.size:
+        raise TypeError(f"{name} must hold real numbers, not text, dates or complex numbers")
+    return array if array.size else np.empty(array.shape)
+
+
+def _numbers(name: str, value: Any) -> Array:
+    """Convert to an array of real numbers whose squares can be summed."""
+    array = _real(name, value)
+    if (
+        array.size
+        and not -MAX_MAGNITUDE <= float(array.min()) <= float(array.max()) <= MAX_MAGNITUDE
+    ):
+        if np.isfinite(array).all():
+            raise ValueError(
+                f"{name} has values beyond {MAX_MAGNITUDE:g}, whose squares overflow; rescale it"
+            )
+        raise ValueError(f"{name} has values that are missing or not finite; drop or impute them")
+    return array
+
+
+def _flat(name: str, array: Array, size: int | None = None) -> Array:
+    if array.size != max(array.shape, default=1) and array.size:
+        hint = " (for one-hot labels, pass y.argmax(axis=1))" * (name == "y")
+        raise ValueError(f"{name} must be a vector, but has shape {array.shape}{hint}")
+    if size is not None and array.size != size:
+        raise ValueError(f"{name} has {array.size} entries, but {size} are needed")
+    return array.ravel()
+
+
+def _vector(name: str, value: Any, size: int | None = None) -> Array:
+    return _flat(name, _numbers(name, value), size).astype(float)
+
+
+def _scalar(name: str, value: Any, allowed: Callable[[float], bool], rule: str) -> float:
+    number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1)[0]
+    if not (abs(float(number)) <= MAX_MAGNITUDE and allowed(float(number))):
+        raise ValueError(f"{name} must be {rule}, not {number}")
+    return float(number)
+
+
+def _count(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    rule = f"a whole number from {least} " + (f"to {most}" if most < math.inf else "up")
+    return int(_scalar(name, value, lambda x: least <= x <= most and x.is_integer(), rule))
+
+
+def _labels(y: Any) -> tuple[Array, Array]:
+    """Return the sorted classes, and each label's position among them."""
+    y = _flat("y", _array("y", y))
+    if y.size == 0:
+        raise ValueError("y is empty; there are no samples")
+    if y.dtype.kind not in "biuOUST" and (_numbers("y", y) % 1).any():
+        raise ValueError("y has fractions, like a regression target; pass class labels")
+    classes = np.unique(y)
+    if classes.size > MAX_CLASSES:
+        raise ValueError(
+            f"y has {classes.size} classes, but the limit is {MAX_CLASSES}; are they sample ids?"
+        )
+    return classes, classes.searchsorted(y)
+
+
+def _classes(y: Any) -> tuple[Array, Array]:
+    classes, y = _labels(y)
+    if classes.size < 2:
+        raise ValueError(f"y has only one class ({classes[0]}); at least two are needed")
+    return classes, y
+
+
+def _flag(name: str, value: Any) -> bool:
+    return bool(_scalar(name, value, lambda x: x in (0, 1), "True or False"))
+
+
+def _weight(al: Any) -> float | None:
+    return None if al is None else _scalar("al", al, lambda x: 0 <= x < 1, "in [0, 1)")
+
+
+def _selector(q: Any, more: str = "") -> Selector:
+    rule = f"{more}'inf', 'var' or a number >= 1"
+    if isinstance(q, str):
+        if q not in SELECTORS:
+            raise ValueError(f"q must be {rule}, not {q!r}")
+        return q
+    if _flat("q", _real("q", q), 1)[0] == math.inf:
+        return "inf"
+    q = _scalar("q", q, lambda x: x >= 1, rule)
+    return int(q) if q in SELECTORS else q
+
+
+def _prior(prior: Any, classes: Array, y: Array) -> Array:
+    rule = "prior must be 'uniform', 'estimated', or one positive number per class"
+    if isinstance(prior, str) or prior is None:
+        if prior not in ("uniform", "estimated"):
+            raise ValueError(f"{rule}, not {prior!r}")
+        prior = np.ones(classes.size) if prior == "uniform" else np.bincount(y)
+    elif hasattr(prior, "items"):
+        given = dict(prior.items())
+        prior = [given.pop(label, 0) for label in classes.tolist()]
+        if any(given.values()) or not all(_vector("prior", prior)):  # unused levels may count 0
+            raise ValueError(f"{rule}, keyed by exactly the {classes.size} labels {classes}")
+    prior = _vector("prior", prior, classes.size)
+    if not (prior.min() > 0 and (shares := prior / prior.sum()).all()):
+        raise ValueError(f"{rule}, but holds {prior.min()}")
+    return shares
+
+
+def _given_grid(kgrid: Any, p: int) -> Array:
+    grid = _vector("kgrid", kgrid)
+    if not grid.size or grid.min() < 1 or (grid % 1).any():
+        raise ValueError("kgrid must hold one or more whole numbers from 1 up")
+    return np.unique(grid.clip(1, p)).astype(int)
+
+
+def _given_folds(folds: Any, n: int) -> Array:
+    folds = _flat("folds", _array("folds", folds), n)
+    ids = folds if folds.dtype.kind in "OUST" else _numbers("folds", folds)
+    ids, folds = np.unique(ids, return_inverse=True)
+    if ids.size < 2:
+        raise ValueError("folds must hold at least two different fold ids")
+    return folds
+
+
+def _names(X: Any) -> Array | None:
+    """Return the index of a DataFrame or Series."""
+    return np.fromiter(X.index, object) if hasattr(X, "axes") else None
+
+
+def _table(name: str, X: Any) -> Array:
+    X = _numbers(name, X)
+    if X.ndim != 2 or not X.size:
+        raise ValueError(
+            f"{name} must be 2-D, features x samples, and not empty, but has shape {X.shape}"
+        )
+    return X
+
+
+def _training(X: Any, y: Any) -> tuple[Array | None, Array, Array, Array]:
+    """Return the feature names, X, the classes and the labels' positions among them."""
+    names, X, (classes, y) = _names(X), _table("X", X), _classes(y)
+    if X.shape[1] != y.size:
+        raise ValueError(
+            f"X has shape {X.shape} and y has shape {y.shape}; X must be features x samples, "
+            "with a column per label (pass X.T if it is the other way round)"
+        )
+    return names, X, classes, y
+
+
+def _test_table(Xt: Any, p: int, expected: Array | None) -> Array:
+    names, Xt = None if expected is None else _names(Xt), _numbers("Xt", Xt)
+    Xt = Xt.reshape((-1, 1) if Xt.size else (p, 0)) if Xt.ndim < 2 else Xt
+    if Xt.shape[:-1] != (p,):
+        raise ValueError(
+            f"Xt has shape {Xt.shape}, but the model has {p} features; "
+            "Xt must be features x samples (pass Xt.T if it is the other way round)"
+        )
+    if names is not None and expected is not None and (differ := names != expected).any():
+        raise ValueError(
+            f"Xt has feature {names[differ][0]!r} where the training data had "
+            f"{expected[differ][0]!r}; pass the same features in the same order"
+        )
+    return Xt
+
+
+def _matrix(name: str, B: Any, p: int | None = None, G: int | None = None) -> Array:
+    """Return a copy of a features x classes matrix."""
+    B = _numbers(name, B)
+    if B.ndim != 2 or not B.size or B.shape != (p or len(B), G or B.shape[1]):
+        raise ValueError(
+            f"{name} has shape {B.shape}, but must be features x classes, ({p or 'p'}, {G or 'G'})"
+        )
+    return np.array(B, float, order="C")

@@ -1,0 +1,1574 @@
+"""GenSVM (MSVMMaj): a multiclass support vector machine, in one file.
+
+Each of K classes is a vertex of a simplex. An object x is mapped to ``x @ W + t``
+and takes the class of the nearest vertex. With ``V = [t; W]`` and ``q_ij`` the
+margin of object i against class j, fitting minimises
+
+    L(V) = (1/n) sum_i rho_i (sum_{j != y_i} h(q_ij)^p)^(1/p) + lambda_ |W|^2
+
+where h is the Huber hinge.
+
+>>> X = [[0, 0], [0, 1], [4, 0], [4, 1], [2, 4], [2, 5]]
+>>> fit = msvm_fit(X, ["a", "a", "b", "b", "c", "c"], lambda_=0.01)
+>>> fit.predict([[0, 0.5], [2, 6]]).tolist()
+['a', 'c']
+
+G. J. J. van den Burg and P. J. F. Groenen, "GenSVM: A Generalized Multiclass
+Support Vector Machine", Journal of Machine Learning Research 17 (2016).
+
+Part of msvm-crda. Free software under the GNU General Public License, version 3
+or later, without any warranty. Needs NumPy, SciPy and Numba.
+"""
+
+import math
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from decimal import Decimal
+from functools import cached_property, lru_cache, partial, reduce
+from itertools import islice, product
+from numbers import Real
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from scipy import linalg, sparse
+from scipy.linalg import blas, lapack
+
+__version__ = "0.1.0"
+__all__ = [
+    "MSVMFit",
+    "SimplexGen",
+    "categorymat",
+    "fix_labels",
+    "getLoss",
+    "getUpdate",
+    "group_weights",
+    "huber_hinge",
+    "majorization_coefficients",
+    "majorizer",
+    "msvm_fit",
+    "msvm_path",
+    "msvm_predict",
+    "msvmmaj",
+]
+
+Array = NDArray[Any]
+Arrays = tuple[Array, ...]
+Matrix = Any  # dense (anything that NumPy reads as a table) or SciPy sparse
+Map = Callable[..., Iterable[Any]]
+Solver = Callable[[Array], Array]
+Iterations = Iterator[tuple[float, bool]]
+Probe = tuple[float, float, float, float]
+
+# Limits
+MAX_CLASSES = 1_000
+MAX_IM_FEATURES = 5_000
+MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
+MAX_ITER = {"auto": 10_000, "im": 1_000_000}
+
+# Tolerances
+_ROUNDING = 1e-14  # a relative change below this is noise
+_BREAKDOWN = 1e-6  # a majorization step that raises the loss by this share was not solved
+_WEAK = 1e-4  # the penalty, as a share of L, by which the intercept's gradient is judged
+_TINY = 1e-300  # keeps a base or a divisor positive
+
+# Tuning, which decides speed and memory but not the optimum
+_BLOCK_CELLS = 2**19  # numbers in a block of objects, the unit of work for a thread
+_MIN_TILE, _MAX_TILE = 64, 256  # rows per call to BLAS: worth the call, and within the cache
+_BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
+_PYTHON_COST = 1e6  # Python's part of an iteration, in multiplications
+_MAX_FACTOR = 5_000  # the order of the largest matrix that "auto" factors
+_SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
+_PATIENCE = 20  # sweeps in which dual ascent must halve its changes
+_OVERRELAXATION = 1.4  # of dual ascent; anything below 2 converges
+
+
+# ---- Results ------------------------------------------------------------------------------------
+
+
+@dataclass(frozen=True, eq=False)
+class MSVMFit:
+    """A fitted model.
+
+    Attributes
+    ----------
+    W : ndarray, (m, K-1)
+        Weights.
+    t : ndarray, (K-1,)
+        Intercept.
+    classes : ndarray, (K,)
+        The sorted labels. Class k sits at row k of ``SimplexGen(K)``.
+    loss : float
+        L at `W` and `t`.
+    n_iter : int
+        Iterations made.
+    converged : bool
+        Whether the solver's stopping rule was met.
+    history : ndarray, (n_iter + 1,)
+        The loss at the start and after each iteration. It never rises.
+    support : ndarray of bool, (n,)
+        Marks the objects with a positive weight and a margin below 1.
+    feature_names : ndarray or None
+        The columns of a training DataFrame.
+    """
+
+    W: Array = field(repr=False)
+    t: Array = field(repr=False)
+    classes: Array
+    loss: float
+    n_iter: int
+    converged: bool
+    history: Array = field(repr=False)
+    support: Array = field(repr=False)
+    feature_names: Array | None = field(repr=False)
+
+    def decision_function(self, X: Matrix) -> Array:
+        """Return the class scores ``(X W + t) U'``, objects x classes."""
+        _check_names(X, self.feature_names)
+        return _scores(X, self.W, self.t)
+
+    def predict(self, X: Matrix) -> Array:
+        """Return the label of each row of `X`."""
+        return self.classes[self.decision_function(X).argmax(axis=1)]
+
+
+# ---- Fitting and predicting ---------------------------------------------------------------------
+
+
+def msvm_fit(
+    X: Matrix,
+    y: ArrayLike,
+    *,
+    rho: ArrayLike | None = None,
+    p: float = 1.0,
+    kappa: float = 0.5,
+    lambda_: float = 2**-3,
+    epsilon: float = 3e-10,
+    seedV: ArrayLike | None = None,
+    solver: str = "auto",
+    max_iter: int | None = None,
+    n_threads: int | None = None,
+    verbose: bool = False,
+) -> MSVMFit:
+    """Fit a multiclass SVM.
+
+    Parameters
+    ----------
+    X : array_like or sparse matrix, (n, m)
+        Objects x features.
+    y : array_like, (n,)
+        Labels: strings, booleans or whole numbers.
+    rho : array_like, (n,), optional
+        Weights of the objects, at least 0. All 1 by default.
+    p : float
+        From 1 to 2. The norm that combines an object's errors.
+    kappa : float
+        Above -1. The hinge is quadratic for margins from ``-kappa`` to 1.
+    lambda_ : float
+        Above 0. The penalty on ``|W|^2``.
+    epsilon : float
+        With "auto", the loss ends within ``30 * epsilon`` (relative) of the least.
+        "im" stops when an iteration lowers the loss by less than this fraction.
+    seedV : array_like, (m+1, K-1), optional
+        The start ``[t; W]``. Zero by default.
+    solver : {"auto", "im"}
+        Newton's method, or the paper's far slower iterative majorization.
+    max_iter : int, optional
+        Stop with a RuntimeWarning after this many iterations (see `MAX_ITER`).
+    n_threads : int, optional
+        The most threads to use besides BLAS's own. By default, one per core.
+    verbose : bool
+        Print each iteration's index, loss, previous loss and relative drop.
+
+    Returns
+    -------
+    MSVMFit
+    """
+    options = _options(p, kappa, epsilon, solver, max_iter, n_threads, verbose)
+    return _fit(X, y, rho, [lambda_], seedV, options)[0]
+
+
+def msvm_path(X: Matrix, y: ArrayLike, lambdas: ArrayLike, **options: Any) -> list[MSVMFit]:
+    """Fit one model per penalty, each starting from the fit with the next larger one.
+
+    Parameters
+    ----------
+    X, y, **options
+        As for `msvm_fit`, without `lambda_`.
+    lambdas : array_like
+        The penalties, in any order.
+
+    Returns
+    -------
+    list of MSVMFit
+        In the order of `lambdas`.
+    """
+    defaults = dict(msvm_fit.__kwdefaults__ or {})
+    del defaults["lambda_"]
+    if unknown := options.keys() - defaults.keys():
+        raise TypeError(f"msvm_path has no option {min(unknown)!r}; it takes {', '.join(defaults)}")
+    options = defaults | options
+    rho, seedV = options.pop("rho"), options.pop("seedV")
+    return _fit(X, y, rho, _vector("lambdas", lambdas).tolist(), seedV, _options(**options))
+
+
+def msvmmaj(
+    X: Matrix,
+    y: ArrayLike,
+    rho: ArrayLike | None = None,
+    p: float = 1.0,
+    kappa: float = 0.5,
+    lambda_: float = 2**-3,
+    epsilon: float = 3e-10,
+    mode: str = "show",
+    debug: int = 0,
+    seedV: ArrayLike | None = None,
+    *,
+    solver: str = "auto",
+    max_iter: int | None = None,
+    n_threads: int | None = None,
+) -> tuple[Array, Array]:
+    """Fit a multiclass SVM, with the MATLAB function's arguments.
+
+    Parameters
+    ----------
+    mode : str
+        "show" prints a line per iteration; anything else prints nothing.
+    debug : int
+        If not 0, "im" checks at each iteration that the majorizer touches the loss.
+    X, y, rho, p, kappa, lambda_, epsilon, seedV, solver, max_iter, n_threads
+        As for `msvm_fit`.
+
+    Returns
+    -------
+    W : ndarray, (m, K-1)
+    t : ndarray, (K-1,)
+    """
+    options = _options(p, kappa, epsilon, solver, max_iter, n_threads, mode == "show", debug)
+    fit = _fit(X, y, rho, [lambda_], seedV, options)[0]
+    return fit.W, fit.t
+
+
+def msvm_predict(X: Matrix, W: ArrayLike, t: ArrayLike, classes: ArrayLike | None = None) -> Array:
+    """Give each object the class of the simplex vertex nearest to ``x @ W + t``.
+
+    Parameters
+    ----------
+    X : array_like or sparse matrix, (n, m)
+    W, t : array_like
+        As `msvmmaj` returns them.
+    classes : array_like, (K,), optional
+        The sorted training labels. 1..K by default.
+
+    Returns
+    -------
+    ndarray, (n,)
+    """
+    t = _vector("t", t)
+    best = _scores(X, _coefficients("W", W, columns=t.size), t).argmax(axis=1)
+    return (
+        best + 1
+        if classes is None
+        else _flat("classes", _array("classes", classes), t.size + 1)[best]
+    )
+
+
+def group_weights(y: ArrayLike) -> Array:
+    """Return the weights ``n / (K n_k)``, under which all classes count equally."""
+    classes, codes = _labels(y)
+    return (codes.size / (classes.size * np.bincount(codes)))[codes]
+
+
+def _scores(X: Matrix, W: Array, t: Array) -> Array:
+    X = _table("X", X) if sparse.issparse(X) else _real("X", X)
+    X = X.reshape((1, -1) if X.size else (0, len(W))) if X.ndim < 2 else X
+    if X.shape[1:] != W.shape[:1]:
+        raise ValueError(
+            f"X has shape {X.shape}, but the model has {len(W)} features; "
+            "X must be objects x features (pass X.T if it is the other way round)"
+        )
+    with np.errstate(all="ignore"):
+        scores = (X @ W + t) @ _simplex(t.size + 1).T
+    if not math.isfinite(_dot(scores, scores)):  # any bad value in X shows here, at less cost
+        _table("X", X)
+        raise ValueError("X has values so large that the scores overflow; rescale it")
+    return scores
+
+
+# ---- The pieces of the method -------------------------------------------------------------------
+
+
+def fix_labels(y: ArrayLike) -> tuple[Array, int]:
+    """Return the labels renumbered 1..K in sorted order, and K."""
+    classes, codes = _labels(y)
+    return codes + 1, classes.size
+
+
+def categorymat(y: ArrayLike, K: int) -> Array:
+    """Return the n x K mask that is False at each object's own class (`y` is in 1..K)."""
+    K = _count("K", K, 1, MAX_CLASSES)
+    return _positions(y, K)[:, None] != np.arange(K)
+
+
+def SimplexGen(K: int) -> Array:
+    """Return the K x (K-1) vertices of a centred regular simplex with edges of length 1."""
+    return _simplex(_count("K", K, 1, MAX_CLASSES)).copy()
+
+
+@lru_cache(maxsize=4)
+def _simplex(K: int) -> Array:
+    vertex, axis = np.arange(K)[:, None], np.arange(1.0, K)
+    return (axis * (vertex == axis) - (vertex < axis)) / np.sqrt(2 * axis * (axis + 1))
+
+
+def huber_hinge(q: ArrayLike, kappa: float) -> Any:
+    """Return h(q), for a number or an array of margins.
+
+    The hinge is 0 above 1, ``(1 - q)^2 / (2 (kappa + 1))`` from ``-kappa`` to 1,
+    and ``1 - q - (kappa + 1) / 2`` below.
+    """
+    q = _numbers("q", q)
+    h = np.empty(q.shape)
+    _fill_hinge(q.astype(float).ravel(), _shape(1.0, kappa)[1], h.reshape(-1))
+    return h[()]
+
+
+def majorization_coefficients(q: ArrayLike, p: float, kappa: float) -> tuple[Any, Any, Any]:
+    """Return a, b, c with ``h(x)^p <= a x^2 - 2 b x + c`` for all x, and equality at x = q.
+
+    Each has the shape of `q`, a number or an array.
+    """
+    q = _numbers("q", q)
+    abc = np.empty((3, *q.shape))
+    _fill_coefficients(q.astype(float).ravel(), *_shape(p, kappa), abc.reshape(3, -1))
+    return abc[0], abc[1], abc[2]
+
+
+def getLoss(
+    Z: Matrix,
+    y: ArrayLike,
+    rho: ArrayLike | None,
+    p: float,
+    kappa: float,
+    lambda_: float,
+    UU: object,
+    R: object,
+    V: ArrayLike,
+) -> float:
+    """Return the loss L(V).
+
+    Parameters
+    ----------
+    Z : array_like or sparse matrix, (n, m+1)
+        ``[1 X]``.
+    y : array_like, (n,)
+        Labels in 1..K, as from `fix_labels`.
+    rho, p, kappa, lambda_
+        As for `msvm_fit`.
+    UU, R
+        Not used, since they follow from `y`. They may be None.
+    V : array_like, (m+1, K-1)
+        ``[t; W]``.
+    """
+    Z, y, weight, V = _step_data(Z, y, rho, V)
+    (p, kappa), lambda_, K = _shape(p, kappa), _penalty(lambda_), V.shape[1] + 1
+    return _total(_Block(Z, y, weight, K).place(V @ _simplex(K).T, p, kappa)[0], lambda_, V)
+
+
+def getUpdate(
+    Z: Matrix,
+    y: ArrayLike,
+    rho: ArrayLike | None,
+    p: float,
+    kappa: float,
+    lambda_: float,
+    UU: object,
+    R: object,
+    V: ArrayLike,
+    debug: int = 0,
+) -> tuple[Array, float]:
+    """Make one step of iterative majorization.
+
+    Parameters
+    ----------
+    Z, y, rho, p, kappa, lambda_, UU, R, V
+        As for `getLoss`.
+    debug : int
+        If not 0, warn unless the majorizer touches the loss at `V`.
+
+    Returns
+    -------
+    newV : ndarray, (m+1, K-1)
+        The minimiser of ``majorizer(..., Vbar=V)``.
+    oldL : float
+        With `debug`, the majorizer's value at `V`; otherwise 0.0.
+    """
+    Z, y, weight, V = _step_data(Z, y, rho, V)
+    p, kappa = _shape(p, kappa)
+    lambda_ = _penalty(lambda_)
+    _check_im_size(Z.shape[1] - 1)
+    design = _Design(Z[:, 1:], y, weight, V.shape[1] + 1)
+    loss = _Loss(design, p, kappa, lambda_)
+    loss.place(design.to_theta(V))
+    oldL = _total(loss.errors, lambda_, V)
+    if debug:
+        loss.check_touching()
+    newV = design.to_V(loss.theta + loss.majorization_step())
+    _total(0.0, lambda_, newV)  # refuses a step that overflowed
+    return newV, oldL if debug else 0.0
+
+
+def majorizer(
+    Z: Matrix,
+    y: ArrayLike,
+    rho: ArrayLike | None,
+    p: float,
+    kappa: float,
+    lambda_: float,
+    V: ArrayLike,
+    Vbar: ArrayLike,
+) -> float:
+    """Return g(V, Vbar), the quadratic in `V` that lies above L and touches it at `Vbar`.
+
+    The arguments are as for `getLoss`; `Vbar` has the shape of `V`.
+    """
+    Z, y, weight, V = _step_data(Z, y, rho, V)
+    Vbar = _coefficients("Vbar", Vbar, *V.shape)
+    (p, kappa), lambda_, U = _shape(p, kappa), _penalty(lambda_), _simplex(V.shape[1] + 1)
+    block = _Block(Z, y, weight, len(U))
+    errors = block.place(Vbar @ U.T, p, kappa)[0]
+    # The paper's quadratic, expanded about Vbar, where its terms do not cancel
+    move = Z @ (V - Vbar)
+    rise = np.einsum("i,ij,ij->", block.majorizer_weights(p, kappa), move, move)
+    return _total(errors + _dot(block.G.T @ U, move) + rise, lambda_, V)
+
+
+# ---- The driver ---------------------------------------------------------------------------------
+#
+# From here on the unknown is theta = V U', the (m+1) x K coefficients of the class scores. A margin
+# is then the difference of two scores, and |W|^2 = 2 |theta[1:]|^2.
+
+
+class _Options(NamedTuple):
+    p: float
+    kappa: float
+    epsilon: float
+    solver: str
+    max_iter: int
+    n_threads: int
+    verbose: bool
+    debug: bool
+
+
+def _fit(
+    X: Matrix, y: Any, rho: Any, lambdas: list[float], seedV: Any, options: _Options
+) -> list[MSVMFit]:
+    """Check the data, prepare it once, and solve from the largest penalty to the smallest."""
+    lambdas = [_penalty(lambda_) for lambda_ in lambdas]
+    names, X = _names(X), _table("X", X)
+    classes, y = _labels(y)
+    weight = _weights("X", X, y, rho)
+    K = classes.size
+    if K < 2:
+        raise ValueError(f"y has only one class ({classes[0]}); at least two are needed")
+    if options.solver == "im":
+        _check_im_size(X.shape[1])
+    shape = (X.shape[1] + 1, K - 1)
+    V = np.zeros(shape) if _absent(seedV) else _coefficients("seedV", seedV, *shape)
+
+    # Our threads would only get in the way of BLAS's, which start when a tile is large.
+    serial_blas = sparse.issparse(X) or _MIN_TILE * X.shape[1] * K <= _BLAS_SERIAL
+    threaded = options.n_threads > 1 and serial_blas and _block_count(X, K) >= 4
+    fits = {}
+    with ThreadPoolExecutor(options.n_threads) if threaded else nullcontext() as pool:
+        design = _Design(X, y, weight, K, pool.map if pool else map)
+        for lambda_ in sorted(set(lambdas), reverse=True):
+            loss = _Loss(design, options.p, options.kappa, lambda_)
+            V, history, converged = _solve(design, loss, V, options)
+            outcome = history[-1], len(history) - 1, converged, np.array(history)
+            fits[lambda_] = MSVMFit(V[1:], V[0], classes, *outcome, design.support(), names)
+    return [fits[lambda_] for lambda_ in lambdas]
+
+
+def _solve(
+    design: "_Design", loss: "_Loss", V: Array, options: _Options
+) -> tuple[Array, list[float], bool]:
+    """Run a solver from V. Return the best point it met, the history, and whether it converged."""
+    best = design.to_theta(V)
+    loss.place(best)
+    history = [_total(loss.errors, loss.lambda_, V)]
+    solver = _majorization if options.solver == "im" else _auto
+    converged = False
+    for index, (value, converged) in enumerate(islice(solver(loss, options), options.max_iter)):
+        previous = history[-1]
+        if value <= previous * (1 + _ROUNDING):  # a gain lost in rounding still sharpens W
+            best = loss.theta
+        history.append(min(previous, value))
+        if options.verbose:
+            drop = (previous - history[-1]) / (history[-1] + _TINY)
+            print(f"{index} {history[-1]:.16f} {previous:.16f} {drop:.16f}")
+        if converged:
+            break
+    else:
+        warnings.warn(
+            f"The fit did not converge in {len(history) - 1} iterations "
+            f"(max_iter={options.max_iter}). Raise max_iter if it was reached; otherwise scale "
+            "the features, or raise lambda_ or kappa.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    if best is not loss.theta:
+        loss.place(best)
+    return design.to_V(best) if len(history) > 1 else V, history, bool(converged)
+
+
+# ---- The solvers --------------------------------------------------------------------------------
+#
+# Each moves a `_Loss`, and yields after every iteration the value of L and whether it is done.
+
+
+def _majorization(loss: "_Loss", options: _Options) -> Iterations:
+    """Iterative majorization, with the paper's step doubling after 51 plain steps."""
+    for index in range(options.max_iter):
+        if options.debug:
+            loss.check_touching()
+        previous = loss.value
+        loss.place(loss.theta + (2 if index > 50 else 1) * loss.majorization_step())
+        if not loss.value <= previous * (1 + _BREAKDOWN):
+            return
+        yield loss.value, previous - loss.value <= options.epsilon * loss.value
+
+
+def _auto(loss: "_Loss", options: _Options) -> Iterations:
+    """Newton's method, led by dual ascent on sparse and wide data, where that is cheaper."""
+    tolerance = max(30 * options.epsilon, _ROUNDING)
+    start, value, first = loss.theta, loss.value, loss.blocks[0].y[0]
+    if not any(np.count_nonzero(block.y - first) for block in loss.blocks):
+        theta = np.zeros_like(start)  # one class has all the weight, so an intercept makes L zero
+        theta[0, first] = 2
+        yield loss.place(theta), True
+    if start.any() and loss.place(np.zeros_like(start)) < value:
+        start, value = loss.theta, loss.value  # the given start is worse than none
+    if not loss.dense or len(start) >= loss.n:
+        yield from _dual_ascent(loss, tolerance)
+    if not loss.value <= value:
+        loss.place(start)
+    yield from _newton(loss, tolerance)
+
+
+def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
+    """Sweep over the objects, solving for one at a time, for as long as that goes well.
+
+    At the optimum, theta[1:] = -X' G / (4 lambda) and the columns of G sum to zero, where G holds
+    the derivatives of the errors in the scores. Sweeps keep the first condition true, and the
+    method of multipliers brings about the second, with the intercept as the multiplier.
+    """
+    (M, K), n = loss.theta.shape, loss.n
+    parts = [sparse.csr_array(block.Z) for block in loss.blocks]
+    Z = parts[0] if len(parts) == 1 else sparse.vstack(parts, format="csr")
+    rows = Z.indptr.astype(np.uint64), Z.indices.view(f"u{Z.indices.itemsize}"), Z.data
+    y = np.concatenate([block.y for block in loss.blocks])
+    weight = np.concatenate([block.weight for block in loss.blocks])
+    rate = 1 / (4 * loss.lambda_)
+    # The intercept gets 1 / sqrt(n) of a typical object's response: enough to settle in a few
+    # sweeps, too little to slow the rest.
+    response = rate * (_dot(Z.data, Z.data) / n - 1) + (loss.kappa + 1) / float(weight.mean())
+    model = loss.p, loss.kappa, rate, 1.5 * response / math.sqrt(n)
+    theta, state, work = np.zeros((M, K)), np.zeros((n, 3, K)), np.empty((4, K))
+    shuffle = np.random.default_rng(0).permutation
+    target, record, idle = tolerance * loss.value, math.inf, 0
+    while idle < _PATIENCE:
+        change = _sweep(rows, shuffle(n), y, weight, model, theta, state, work)
+        record, idle = (change, 0) if change < record / 2 else (record, idle + 1)
+        if not change < math.inf:
+            return
+        if change <= target or idle == _PATIENCE:
+            loss.place(theta.copy())
+            excess = loss.excess(loss.gradient(), tolerance)
+            yield loss.value, excess <= 1
+            target = change / (2 * excess)  # the excess falls in step with the changes
+
+
+def _newton(loss: "_Loss", tolerance: float) -> Iterations:
+    """Descend along Newton directions, on a hinge that is first widened and then narrowed.
+
+    A sharp hinge, like a tiny penalty, leaves few margins on the curved part, so the Hessian
+    foresees little and steps are short. A wider hinge is easier, and its minimiser is a good
+    start for a narrower one.
+    """
+    kappa, narrowed, idle = loss.kappa, False, 0
+    if not loss.theta.any() and kappa <= 0:
+        loss.smooth(0.01)  # margins start at 0, which must lie on the curved part
+    inverse, gradient = _InverseHessian(loss), loss.gradient()
+    while idle < 8:
+        previous, width, final = loss.value, loss.kappa + 1, loss.kappa == kappa
+        direction = inverse.times(-gradient)
+        gain = -_dot(gradient, direction)
+        step = loss.line_search(direction, gain) if 0 < gain < math.inf else 0.0
+        value = loss.value if final else loss.value_with(kappa)
+        idle = 0 if loss.value < previous * (1 - _ROUNDING) else idle + 1
+
+        if not narrowed and inverse.exact and 0 < step < _SHORT and gain > loss.errors / 100:
+            loss.smooth(min(10 * width, MAX_MAGNITUDE) - 1)
+        elif not final and (idle > 3 or gain <= min(loss.errors, value - loss.value) / 10):
+            loss.smooth(max(kappa, width / 4 - 1))  # little is left to gain at this width
+            narrowed, idle = True, 0
+        before, gradient = gradient, loss.gradient()
+        if loss.kappa + 1 == width:
+            inverse.learn(step, direction, gradient - before, idle)
+        else:
+            inverse.pairs.clear()
+        yield value, final and loss.excess(gradient, tolerance) <= 1
+
+    # Rounding in the gradient can keep its bound from ever being met. Then trust the true Newton
+    # step, unless the errors are so small beside the penalty that they are rounding too.
+    resolved = loss.errors > 100 * _ROUNDING * value
+    yield value, inverse.exact and resolved and abs(gain) <= tolerance * value
+
+
+class _InverseHessian:
+    """An estimate of the inverse Hessian: a factored matrix, corrected by L-BFGS.
+
+    The first matrix treats all classes alike and is cheap. The true Hessian replaces it, and is
+    renewed, whenever the iterations made since have cost as much as factoring it does.
+    """
+
+    def __init__(self, loss: "_Loss") -> None:
+        self.loss = loss
+        self.solve: Solver | None = None
+        self.pairs: deque[tuple[Array, Array, float]] = deque(maxlen=6)
+        self.paid = 0.0  # the share of a factorization's cost
+
+    def learn(self, step: float, direction: Array, change: Array, idle: int) -> None:
+        """Take in how the gradient changed. Steps that are short or idle hasten a renewal."""
+        self.paid += 0.4 * (step < _SHORT) + (idle > 2)
+        if (curvature := step * _dot(direction, change)) > 0:
+            self.pairs.append((step * direction, change, curvature))
+
+    def times(self, vector: Array) -> Array:
+        loss = self.loss
+        self.paid += loss.iteration_share()
+        self.exact = self.paid >= 1 and vector.size - len(vector) <= _MAX_FACTOR
+        if self.exact or self.solve is None:
+            ridge = np.full(len(vector), 4 * loss.lambda_)
+            # The intercept may meet no curvature at all. This bounds its step, and fades out.
+            ridge[0] = math.sqrt(_dot(vector[0], vector[0])) / 100 + 1e-10 * loss.value + _TINY
+            self.solve = loss.factor_hessian(ridge) if self.exact else loss.factor_average(ridge)
+            self.paid = 0.0
+            self.pairs.clear()
+        shares = []
+        for step, change, curvature in reversed(self.pairs):
+            shares.append(_dot(step, vector) / curvature)
+            vector = vector - shares[-1] * change
+        vector = self.solve(vector)
+        for step, change, curvature in self.pairs:
+            vector += (shares.pop() - _dot(change, vector) / curvature) * step
+        return vector
+
+
+def _factor(build: Callable[[], Array], ridge: Array | float) -> Solver:
+    """Return a solver for `build() + diag(ridge)`, of which the upper triangle is read."""
+    for lift in 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0:  # rounding can make the matrix indefinite
+        matrix = build()
+        diagonal = matrix.reshape(-1)[:: len(matrix) + 1]
+        diagonal += ridge + lift * diagonal if lift else ridge
+        L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
+        if not failed:
+            break
+
+    def solve(b: Array) -> Array:
+        if b.ndim == 1:  # several times faster than dpotrs
+            return blas.dtrsv(L, blas.dtrsv(L, b, lower=True), lower=True, trans=1)
+        return np.ascontiguousarray(lapack.dpotrs(L, b, lower=True)[0])
+
+    return solve
+
+
+# ---- The loss and its derivatives ---------------------------------------------------------------
+
+
+class _Loss:
+    """L at a current point `theta`, summed over the blocks of a design.
+
+    Its `value` is `errors` plus `penalty`; `curved` counts the margins that have curvature.
+    """
+
+    def __init__(self, design: "_Design", p: float, kappa: float, lambda_: float) -> None:
+        self.blocks, self.each = design.blocks, design.each
+        self.p, self.kappa, self.lambda_ = p, kappa, lambda_
+        self.n = sum(block.y.size for block in self.blocks)
+        self.cells = sum(block.Z.size for block in self.blocks)
+        self.dense = self.blocks[0].dense
+
+    def sum(self, task: Callable[["_Block"], Any]) -> Any:
+        """Add up a task's results in block order, so that threads cannot change the sum."""
+        if len(self.blocks) == 1:
+            return task(self.blocks[0])
+        return reduce(np.add, self.each(task, self.blocks))
+
+    def record(self, theta: Array, probed: Probe) -> float:
+        self.theta, self.errors, self.curved = theta, float(probed[0]), probed[3]
+        self.penalty = 2 * self.lambda_ * _dot(theta[1:], theta[1:])
+        self.value = self.errors + self.penalty
+        return self.value
+
+    def place(self, theta: Array) -> float:
+        """Go to `theta`, and return the loss there."""
+        return self.record(theta, self.sum(lambda block: block.place(theta, self.p, self.kappa)))
+
+    def smooth(self, kappa: float) -> None:
+        """Change the hinge, staying at the same point."""
+        self.kappa = kappa
+        self.record(self.theta, self.sum(lambda block: block.probe(0.0, self.p, kappa)))
+
+    def value_with(self, kappa: float) -> float:
+        """Return the loss at this point for another hinge."""
+        return self.penalty + float(self.sum(lambda block: block.errors(self.p, kappa)))
+
+    def gradient(self) -> Array:
+        gradient = self.sum(_Block.gradient)
+        gradient[1:] += 4 * self.lambda_ * self.theta[1:]
+        return gradient
+
+    def excess(self, gradient: Array, tolerance: float) -> float:
+        """Bound the relative distance to the least loss, in units of `tolerance`.
+
+        The penalty makes L strongly convex in W. The intercept has none, and is judged as if it
+        had a very weak one. Once a margin reaches the hinge's straight part, L can be all but flat
+        in the intercept, so its slope must then be too small to matter over a margin's width.
+        """
+        allowed, of_t = tolerance * self.value + _TINY, _dot(gradient[0], gradient[0])
+        weak = min(self.lambda_, _WEAK * self.value + _TINY)
+        excess = (_dot(gradient[1:], gradient[1:]) / self.lambda_ + of_t / weak) / 8 / allowed
+        if excess <= 1 and 1 - min(b.Q.min() for b in self.blocks) > 0.99 * (self.kappa + 1):
+            return max(excess, of_t / allowed / allowed)
+        return excess
+
+    def line_search(self, direction: Array, gain: float) -> float:
+        """Move roughly to the least loss along `direction`, on which L starts at slope `-gain`."""
+        cross = 4 * self.lambda_ * _dot(self.theta[1:], direction[1:])
+        square = 4 * self.lambda_ * _dot(direction[1:], direction[1:])
+        low, step, high = 0.0, 1.0, math.inf
+        probed = self.sum(lambda block: block.aim(direction, self.p, self.kappa))
+        for _ in range(60):
+            errors, slope, bend, _ = map(float, probed)
+            value = errors + self.penalty + step * (cross + step * square / 2)
+            slope, bend = slope + cross + step * square, bend + square
+            flat = abs(slope) <= 0.3 * gain and value <= self.value * (1 + _ROUNDING)
+            low, high = (step, high) if slope < 0 else (low, step)
+            if flat or high - low < _ROUNDING * low:
+                break
+            step = step - slope / bend if bend > 0 else math.inf
+            if not low < step < min(high, 10 * low or 1):  # Newton's guess left the bracket
+                step = 4 * low if high == math.inf else math.sqrt(low * high) or high / 8
+            probed = self.sum(partial(_Block.probe, step=step, p=self.p, kappa=self.kappa))
+        list(self.each(lambda block: block.advance(step), self.blocks))
+        self.record(self.theta + step * direction, probed)
+        return step
+
+    def iteration_share(self) -> float:
+        """Estimate the cost of an iteration over that of building and factoring the Hessian.
+
+        Costs are in multiplications by BLAS, with the other work converted by measurement.
+        """
+        M, K = self.theta.shape
+        order = M * (K - 1)
+        iteration = _PYTHON_COST + K * (2 * self.cells + 80 * self.n) + 2 * order**2
+        pairs = self.curved * (1 if self.p == 1 else 1 + self.curved / self.n / 2)
+        return iteration / (order**3 / 5 + pairs * M * (M + 20) + 8 * self.n * K * K)
+
+    def factor_hessian(self, ridge: Array) -> Solver:
+        """Return a solver for the Hessian. Scores matter up to a shift, so the last is held."""
+        M, K = self.theta.shape
+
+        def build() -> Array:
+            H = self.sum(_Block.hessian)
+            _add_ridge(H, ridge)
+            return H.reshape(M * (K - 1), -1)
+
+        solve = _factor(build, 0.0)
+        return lambda b: solve(b.T[:-1].ravel()).reshape(K - 1, M).T @ self.centring
+
+    @cached_property
+    def centring(self) -> Array:
+        """The matrix that appends a last score of 0 and subtracts the mean."""
+        K = self.theta.shape[1]
+        return np.eye(K - 1, K) - 1 / K
+
+    def factor_average(self, ridge: Array) -> Solver:
+        """Return a solver for the Hessian's mean over classes, or if too large, its diagonal."""
+        M, K = self.theta.shape
+        share = 2 / (K - 1)
+        if self.dense and M <= _MAX_FACTOR:
+            return _factor(lambda: self.sum(lambda b: b.gram(share * b.D.sum(axis=0))), ridge)
+        diagonal = self.sum(lambda b: (b.Z * b.Z).T @ (share * b.D.sum(axis=0)))
+        return partial(np.multiply, 1 / (diagonal + ridge)[:, None])
+
+    def majorization_step(self) -> Array:
+        """Return the step to the minimum of the majorizer, which shares the loss's gradient."""
+        ridge = np.full(len(self.theta), self.lambda_)
+        ridge[0] = 0
+        ZAZ = partial(self.sum, lambda b: b.gram(b.majorizer_weights(self.p, self.kappa)))
+        return _factor(ZAZ, ridge)(self.gradient() / -4)
+
+    def check_touching(self) -> None:
+        """Warn unless the quadratic of each margin touches its error, as the majorizer needs."""
+        for block, p in product(self.blocks, {1.0, self.p}):
+            a, b, c = majorization_coefficients(block.Q, p, self.kappa)
+            terms = a * block.Q**2, -2 * b * block.Q, c, -(huber_hinge(block.Q, self.kappa) ** p)
+            if (np.abs(np.sum(terms, axis=0)) > 1e-12 * np.abs(terms).sum(axis=0)).any():
+                warnings.warn("The majorizer does not touch the loss", RuntimeWarning, stacklevel=3)
+
+
+def _dot(a: Array, b: Array) -> float:
+    return float(np.vdot(a, b))
+
+
+def _total(errors: float, lambda_: float, V: Array) -> float:
+    """Add the penalty on V to a sum of errors."""
+    loss = float(errors) + lambda_ * _dot(V[1:], V[1:])
+    if not math.isfinite(loss):
+        raise ValueError("The loss overflows at this V or seedV; rescale it, X, rho or lambda_")
+    return loss
+
+
+# ---- The data, in blocks ------------------------------------------------------------------------
+
+
+class _Block:
+    """Some objects (rows of Z = [1 X], class positions y, weights rho / n) and their state.
+
+    The state is K x n, so that kernels run along the objects. `Q` holds the margins (1 at an
+    object's own class, which thus adds no error) and `dQ` their rates along a search direction.
+    `_probe` fills in `G`, `D` and `work`.
+    """
+
+    def __init__(self, Z: Matrix, y: Array, weight: Array, K: int) -> None:
+        self.Z, self.y, self.weight = Z, y, weight
+        self.dense = isinstance(Z, np.ndarray)
+        self.Q, self.dQ, self.G, self.D = np.zeros((4, K, y.size))
+        self.work = np.empty((3, y.size))
+        self.tile = np.empty((_tile(Z.shape[1] * K, y.size), K))
+
+    def margins(self, theta: Array, own: float, out: Array) -> None:
+        if self.dense:
+            _dense_margins(self.Z, theta, self.y, own, out, self.tile)
+        else:
+            _margins(self.Z @ theta, self.y, own, out, 0)
+
+    def probe(self, step: float, p: float, kappa: float) -> Probe:
+        results = self.G, self.D, self.work
+        return _probe(self.Q, self.dQ, step, self.y, self.weight, p, kappa, results)
+
+    def errors(self, p: float, kappa: float) -> float:
+        scratch = np.empty_like(self.G), np.empty_like(self.D), np.empty_like(self.work)
+        return _probe(self.Q, self.dQ, 0.0, self.y, self.weight, p, kappa, scratch)[0]
+
+    def place(self, theta: Array, p: float, kappa: float) -> Probe:
+        self.margins(theta, 1.0, self.Q)
+        return self.probe(0.0, p, kappa)
+
+    def aim(self, direction: Array, p: float, kappa: float) -> Probe:
+        self.margins(direction, 0.0, self.dQ)
+        return self.probe(1.0, p, kappa)
+
+    def advance(self, step: float) -> None:
+        self.dQ *= step
+        self.Q += self.dQ
+
+    def gradient(self) -> Array:
+        if not self.dense:
+            return self.Z.T @ self.G.T
+        total = np.zeros((2, self.Z.shape[1], len(self.G)))
+        _dense_gradient(self.Z, self.G, total, self.tile)
+        return total[0]
+
+    def gram(self, weight: Array) -> Array:
+        """Return Z' diag(weight) Z."""
+        if not self.dense:
+            return (self.Z.T @ self.Z.multiply(weight[:, None])).toarray(order="C")
+        _gram(self.Z, weight, *self.gram_space)
+        return self.gram_space[0][0]
+
+    @cached_property
+    def gram_space(self) -> tuple[Array, Array]:
+        n, M = self.Z.shape
+        return np.empty((2, M, M)), np.empty((2, _tile(M * M, n), M))
+
+    @cached_property
+    def hessian_space(self) -> Array:
+        return np.empty((len(self.G) - 1, self.Z.shape[1]) * 2)
+
+    def hessian(self) -> Array:
+        H, (n, M) = self.hessian_space, self.Z.shape
+        H.fill(0)
+        size = n if self.dense else _BLOCK_CELLS // M
+        for start in range(0, n, size):
+            Z = self.Z if self.dense else self.Z[start : start + size].toarray()
+            _add_hessian(Z, start, self.y, (self.G, self.D, self.work), H, self.gram_space)
+        return H
+
+    def majorizer_weights(self, p: float, kappa: float) -> Array:
+        """Return the paper's A: the majorizer's curvature in each object's mapped position."""
+        A = np.zeros((4, self.y.size))
+        _majorizer_weights(self.Q, self.y, self.weight, self.work[0], p, kappa, A)
+        return A[0]
+
+
+class _Design:
+    """The objects that have weight, as blocks, in coordinates that suit the solvers.
+
+    Features are centred, which only moves t. Directions in which no objects differ are dropped,
+    since W is zero there; the product of the matrices in `basis` maps the rest to features.
+    """
+
+    def __init__(self, X: Matrix, y: Array, weight: Array, K: int, each: Map = map) -> None:
+        self.U, self.each, self.weighted = _simplex(K), each, weight > 0
+        if not self.weighted.all():
+            X, y, weight = X[self.weighted], y[self.weighted], weight[self.weighted]
+        X, shift, self.centre, self.basis = (_sparse_space if sparse.issparse(X) else _space)(X)
+        n, count = y.size, _block_count(X, K)
+
+        def block(index: int) -> _Block:
+            rows = slice(index * n // count, (index + 1) * n // count)
+            part = X[rows] if count > 1 else X
+            if sparse.issparse(X):
+                ones = sparse.csr_array(np.ones((part.shape[0], 1)))
+                Z = sparse.hstack([ones, part], format="csr")
+            else:
+                Z = np.empty((len(part), X.shape[1] + 1))
+                Z[:, 0] = 1
+                np.subtract(part, shift, out=Z[:, 1:])
+            return _Block(Z, y[rows], weight[rows], K)
+
+        self.blocks = list(each(block, range(count)))
+
+    def to_theta(self, V: Array) -> Array:
+        W = reduce(lambda W, factor: factor.T @ W, self.basis, V[1:])
+        return np.concatenate([V[:1] + self.centre @ V[1:], W]) @ self.U.T
+
+    def to_V(self, theta: Array) -> Array:
+        V = theta @ (2 * self.U)
+        W = reduce(lambda W, factor: factor @ W, self.basis[::-1], V[1:])
+        return np.concatenate([V[:1] - self.centre @ W, W])
+
+    def support(self) -> Array:
+        support = self.weighted.copy()
+        support[self.weighted] = np.concatenate([b.Q.min(axis=0) < 1 for b in self.blocks])
+        return support
+
+
+def _space(X: Array) -> tuple[Array, Any, Array, list[Matrix]]:
+    """Return a dense X's coordinates, what is still to be subtracted, its centre and the basis."""
+    n, m = X.shape
+    centre = np.einsum("ij->j", X, dtype=float, casting="same_kind") / n
+    # A constant feature must become exactly zero, however its mean was rounded.
+    np.copyto(centre, X[0], where=abs(centre - X[0]) < _ROUNDING * abs(centre))
+    if m <= n:
+        return X, centre, centre, []
+    X = np.subtract(X, centre, dtype=float, order="C")
+    rows = X[: max(n - 1, 1)].T  # centred rows sum to zero, so the last adds no direction
+    L, failed = lapack.dpotrf(blas.dsyrk(1.0, rows, trans=1, lower=True), lower=True)
+    if not failed and lapack.dtrcon(L, uplo="L")[0] > 1e-4:  # else X X' has lost too many digits
+        return np.vstack([L, -L.sum(axis=0)]), 0.0, centre, [rows, lapack.dtrtri(L, True)[0].T]
+    basis, triangle = linalg.qr(X.T, mode="economic", overwrite_a=True, check_finite=False)
+    return triangle.T, 0.0, centre, [basis]
+
+
+def _sparse_space(X: Matrix) -> tuple[Matrix, Any, Array, list[Matrix]]:
+    """Do as `_space` does while keeping the zeros: centre full columns, drop empty ones."""
+    n, m = X.shape
+    counts = np.bincount(X.indices, minlength=m)
+    centre, basis = np.zeros(m), []
+    if counts.max() == n:  # a column with a zero in it cannot lie far from zero
+        centre = np.where(counts == n, np.ones(n) @ X / n, 0.0)
+        X = sparse.csr_array((X.data - centre[X.indices], X.indices, X.indptr), X.shape)
+    if 2 * (used := np.flatnonzero(counts)).size < m:
+        X, basis = X[:, used], [sparse.identity(m, format="csc")[:, used]]
+    return X, 0.0, centre, basis
+
+
+def _block_count(X: Matrix, K: int) -> int:
+    """Say how many blocks to make, each large beside the gradient or Hessian that it returns."""
+    n, order = X.shape[0], X.shape[1] * K
+    cells = max(_BLOCK_CELLS, 8 * order, 4 * min(order, _MAX_FACTOR) ** 2)
+    return min(n, 1 + (X.size + 4 * n * K) // cells)
+
+
+def _tile(cost: int, n: int) -> int:
+    """Say how many of n rows, at `cost` multiplications each, to give BLAS at once."""
+    return min(n, max(_MIN_TILE, min(_MAX_TILE, _BLAS_SERIAL // cost)))
+
+
+# ---- Kernels ------------------------------------------------------------------------------------
+
+
+def _kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function, and cache it on disk where that is possible."""
+    # The cache is only good for the import name that wrote it, so file it under that name.
+    function.__qualname__ = f"{__name__}.{function.__name__}"
+    reorder = {"reassoc", "contract", "nsz", "arcp"}  # lets loops vectorise; NaN keeps its meaning
+    jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath=reorder)
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:  # no writable folder
+        return jit()(function)
+
+
+@_kernel
+def _hinge(q: float, kappa: float) -> tuple[float, float, float]:
+    """Return h(q), -h'(q) and h''(q)."""
+    width, depth = kappa + 1, 1 - q
+    inside = 0.0 if depth < 0 else depth if depth < width else width
+    slope = inside / width
+    return slope * (depth - inside / 2), slope, 1 / width if 0 < depth < width else 0.0
+
+
+@_kernel
+def _raise(x: Array, exponent: float) -> None:
+    """Overwrite x with x^exponent, for |exponent| <= 1 and normal positive x.
+
+    The C library's pow takes one number at a time. These series compile to vector instructions.
+    """
+    if exponent == 0.5:
+        for i in range(len(x)):
+            x[i] = math.sqrt(x[i])
+    elif exponent == 0:
+        for i in range(len(x)):
+            x[i] = 1.0
+    elif exponent != 1:
+        for i in range(len(x)):
+            # x = 2^octave * mantissa, with the mantissa within a factor sqrt(2) of 1
+            bits = np.float64(x[i]).view(np.int64)
+            octave = (bits - 0x3FE6A09E667F3BCD) >> 52
+            mantissa = np.int64(bits - (octave << 52)).view(np.float64)
+            s, log = (mantissa - 1) / (mantissa + 1), 0.0
+            for k in range(10):  # log(mantissa) = 2 atanh(s)
+                log = log * (s * s) + 2 / (19 - 2 * k)
+            whole = np.floor(exponent * octave + 0.5)
+            rest, exp = (exponent * octave - whole) * math.log(2) + exponent * s * log, 1.0
+            for k in range(16):
+                exp = 1 + exp * (rest * (1 / (16 - k)))
+            x[i] = exp * np.int64((np.int64(whole) + 1023) << 52).view(np.float64)
+
+
+@_kernel
+def _error(q: float, power: float, p: float, kappa: float) -> tuple[float, float, float]:
+    """Return h^p and its first two derivatives in -q, over p, given `power` = h^(p-1)."""
+    h, slope, bend = _hinge(q, kappa)
+    return power * h, power * slope, power * (bend + (p - 1) * slope * slope / (h + _TINY))
+
+
+@_kernel
+def _curvature(q: float, p: float, kappa: float) -> tuple[float, float]:
+    """Return the majorization coefficient a as (factor, base): a = factor * base^(p-2)."""
+    linear = (1 - kappa) / 2 - q
+    if q * (2 - p) <= 1 - p - kappa:
+        return p * p / 4, linear
+    if q <= 1 or p == 2:
+        return p * (2 * p - 1) / 4, (kappa + 1) / 2
+    return p * p / 4, p * linear / (p - 2)
+
+
+@_kernel
+def _fill_hinge(q: Array, kappa: float, h: Array) -> None:
+    for i in range(len(q)):
+        h[i] = _hinge(q[i], kappa)[0]
+
+
+@_kernel
+def _fill_coefficients(q: Array, p: float, kappa: float, abc: Array) -> None:
+    a, b, c = abc[0], abc[1], abc[2]
+    for i in range(len(q)):
+        a[i], b[i] = _curvature(q[i], p, kappa)[1], _hinge(q[i], kappa)[0] + _TINY
+    _raise(a, p - 2)
+    _raise(b, p - 1)
+    for i in range(len(q)):
+        # b and c give the quadratic the slope and the value of h^p at q.
+        error, slope, _ = _error(q[i], b[i], p, kappa)
+        a[i] *= _curvature(q[i], p, kappa)[0]
+        b[i] = a[i] * q[i] + p * slope / 2
+        c[i] = error + q[i] * (a[i] * q[i] + p * slope)
+
+
+@_kernel
+def _majorizer_weights(
+    Q: Array, y: Array, weight: Array, scale: Array, p: float, kappa: float, out: Array
+) -> None:
+    """Sum each object's a into out[0], with p = 1 for an object that has at most one error."""
+    K, n = Q.shape
+    total, total_at_1, errors, power = out[0], out[1], out[2], out[3]
+    for k in range(K):
+        for i in range(n):
+            factor, base = _curvature(Q[k, i], 1.0, kappa)
+            total_at_1[i] += (y[i] != k) * factor / base
+        if p > 1:
+            for i in range(n):
+                power[i] = _curvature(Q[k, i], p, kappa)[1]
+            _raise(power, p - 2)
+            for i in range(n):
+                total[i] += (y[i] != k) * _curvature(Q[k, i], p, kappa)[0] * power[i]
+                errors[i] += Q[k, i] < 1
+    for i in range(n):
+        total[i] = scale[i] / p * total[i] if errors[i] > 1 else weight[i] * total_at_1[i]
+
+
+@_kernel
+def _probe(
+    Q: Array, dQ: Array, step: float, y: Array, weight: Array, p: float, kappa: float, out: Arrays
+) -> Probe:
+    """Evaluate the weighted errors at the margins Q + step dQ.
+
+    Returns their sum, its two derivatives in `step`, and the number of curved margins. `out` is
+    (G, D, work). G receives the derivatives in the scores. Object i's Hessian in its margins is
+    diag(D[:, i]) - c[i] G[:, i] G[:, i]', with c in work[1]. work[0] is weight * norm^(1-p).
+    """
+    (K, n), (G, D, work) = Q.shape, out
+    scale, c, total = work[0], work[1], work[2]
+    for i in range(n):
+        total[i] = 0.0
+    for k in range(K):
+        for i in range(n):
+            c[i] = _hinge(Q[k, i] + step * dQ[k, i], kappa)[0] + _TINY
+        _raise(c, p - 1)
+        for i in range(n):
+            error, G[k, i], D[k, i] = _error(Q[k, i] + step * dQ[k, i], c[i], p, kappa)
+            total[i] += error
+    for i in range(n):
+        scale[i] = 1 / total[i] if total[i] > 0 else 1.0
+    _raise(scale, 1 - 1 / p)
+    value = first = second = curved = 0.0
+    for i in range(n):
+        scale[i] *= weight[i]
+        value += scale[i] * total[i]
+        c[i] = (p - 1) / (scale[i] * total[i] + _TINY) if total[i] > 0 else 0.0
+        total[i] = 0.0
+    for k in range(K):
+        for i in range(n):
+            G[k, i] *= scale[i]
+            D[k, i] *= scale[i]
+            total[i] -= G[k, i] * dQ[k, i]
+            second += D[k, i] * dQ[k, i] * dQ[k, i]
+            curved += D[k, i] > 0
+    for i in range(n):
+        first += total[i]
+        second -= c[i] * total[i] * total[i]
+        total[i] = 0.0
+    for k in range(K):
+        for i in range(n):
+            total[i] -= G[k, i]
+    for i in range(n):
+        G[y[i], i] = total[i]
+    return value, first, second, curved
+
+
+@_kernel
+def _margins(scores: Array, y: Array, own: float, Q: Array, start: int) -> None:
+    """Turn the scores of the objects from `start` on into margins, `own` at their own class."""
+    for i in range(len(scores)):
+        j = np.uintp(start + i)  # unsigned, which spares the test for a negative index
+        mine = scores[i, y[j]]
+        for k in range(scores.shape[1]):
+            Q[k, j] = mine - scores[i, k]
+        Q[y[j], j] = own
+
+
+@_kernel
+def _dense_margins(Z: Array, theta: Array, y: Array, own: float, Q: Array, tile: Array) -> None:
+    for start in range(0, len(Z), len(tile)):
+        rows = Z[start : start + len(tile)]
+        _margins(np.dot(rows, theta, tile[: len(rows)]), y, own, Q, start)
+
+
+@_kernel
+def _add_product(A: Array, B: Array, total: Array) -> None:
+    """Add A' B to total[0], by way of total[1]."""
+    np.dot(A.T, B, total[1])
+    for a in range(total.shape[1]):
+        for b in range(total.shape[2]):
+            total[0, a, b] += total[1, a, b]
+
+
+@_kernel
+def _dense_gradient(Z: Array, G: Array, total: Array, tile: Array) -> None:
+    for start in range(0, len(Z), len(tile)):
+        rows = Z[start : start + len(tile)]
+        for i in range(len(rows)):
+            for k in range(len(G)):
+                tile[i, k] = G[k, np.uintp(start + i)]
+        _add_product(rows, tile[: len(rows)], total)
+
+
+@_kernel
+def _gram(Z: Array, weight: Array, total: Array, work: Array) -> None:
+    """Set total[0] to Z' diag(weight) Z, from tiles of the rows that have weight."""
+    n, M = Z.shape
+    for a in range(M):
+        for b in range(M):
+            total[0, a, b] = 0.0
+    size = 0
+    for i in range(n):
+        if weight[i] != 0:
+            for a in range(M):
+                work[0, size, a] = Z[i, a]
+                work[1, size, a] = weight[i] * Z[i, a]
+            size += 1
+        if size == work.shape[1] or (size and i == n - 1):
+            _add_product(work[0, :size], work[1, :size], total)
+            size = 0
+
+
+@_kernel
+def _add_hessian(Z: Array, start: int, y: Array, probed: Arrays, H: Array, space: Arrays) -> None:
+    """Add the objects from `start` on to H's upper blocks: one Gram matrix per pair of classes."""
+    (G, D, work), (gram, tile) = probed, space
+    K, (n, M) = len(G), Z.shape
+    c, weight = work[1], work[2]
+    for j in range(K - 1):
+        for k in range(j + 1, K):
+            for row in range(n):
+                i = np.uintp(start + row)
+                own = D[k, i] * (y[i] == j) + D[j, i] * (y[i] == k)
+                weight[row] = own + c[i] * G[j, i] * G[k, i]
+            _gram(Z, weight, gram, tile)
+            for a in range(M):
+                for b in range(M):
+                    H[j, a, j, b] += gram[0, a, b]
+                for b in range(M if k < K - 1 else 0):
+                    H[k, a, k, b] += gram[0, a, b]
+                    H[j, a, k, b] -= gram[0, a, b]
+
+
+@_kernel
+def _add_ridge(H: Array, ridge: Array) -> None:
+    """Add the penalty, which falls on the scores less their mean."""
+    for j in range(len(H)):
+        for k in range(j, len(H)):
+            for a in range(len(ridge)):
+                H[j, a, k, a] += ridge[a] * ((j == k) - 1 / (len(H) + 1))
+
+
+@_kernel
+def _sweep(
+    rows: Arrays, order: Array, y: Array, weight: Array, model: tuple[float, ...],
+    theta: Array, state: Array, work: Array,
+) -> float:  # fmt: skip
+    """Settle each row of the CSR matrix Z once, moving theta; return the size of the changes."""
+    starts, columns, values = rows
+    p, kappa, rate, rate_t = model
+    K, change = theta.shape[1], 0.0
+    scores, move = work[0], work[1]
+    for i in order:
+        first, end = starts[i] + np.uint64(1), starts[i + 1]  # after the column of ones
+        reach = rate_t  # how far this object's G moves its own scores
+        for k in range(K):
+            scores[k], move[k] = theta[0, k], state[i, 0, k]
+        for entry in range(first, end):
+            x, j = values[entry], columns[entry]
+            reach += rate * x * x
+            for k in range(K):
+                scores[k] += x * theta[j, k]
+        _settle(state[i], y[i], weight[i], reach / _OVERRELAXATION, p, kappa, work)
+        size = 0.0
+        for k in range(K):
+            move[k] -= state[i, 0, k]
+            size += move[k] * move[k]
+            theta[0, k] += rate_t * move[k]
+        change += reach * size
+        for entry in range(first, end if size else first):
+            x, j = rate * values[entry], columns[entry]
+            for k in range(K):
+                theta[j, k] += x * move[k]
+    for i in range(len(state)):  # the step of the method of multipliers
+        for k in range(K):
+            theta[0, k] -= rate_t * state[i, 0, k]
+    return change
+
+
+@_kernel
+def _settle(
+    state: Array, own: int, weight: float, reach: float, p: float, kappa: float, work: Array
+) -> None:
+    """Make one object's derivatives g agree with the scores that they bring about.
+
+    `state` holds g, d and the depths 1 - q at which they were taken, with c in d[own] (see
+    `_probe`); work[0] holds the current scores. Newton's method solves
+
+        depth = free - reach * (g(depth) + sum(g)).
+    """
+    K, width = state.shape[1], kappa + 1
+    g, d, depth = state[0], state[1], state[2]
+    free, miss, power = work[0], work[2], work[3]
+    top, bound = free[own] + reach * g[own], 0.0
+    for k in range(K):
+        free[k] = (k != own) * (1 - top + free[k] + reach * g[k])
+        bound = max(bound, free[k] / (reach * weight))
+    deepest = width * bound if bound < 1 else math.inf  # no solution lies deeper
+    c, pull, enough = reach * d[own], -g[own], -1.0
+    g[own] = d[own] = 0.0
+    for _ in range(30):
+        # The Jacobian is diagonal but for two rank-one terms, which take a 2 x 2 system in u, v.
+        size = d1 = dm = g1 = gg = gm = 0.0
+        for k in range(K):
+            miss[k] = (k != own) * (free[k] - reach * (g[k] + pull) - depth[k])
+            power[k] = 1 / (1 + reach * d[k])
+            size += miss[k] * miss[k]
+            d1 += power[k] * reach * d[k]
+            dm += power[k] * reach * d[k] * miss[k]
+            g1 += power[k] * g[k]
+            gg += power[k] * g[k] * g[k]
+            gm += power[k] * g[k] * miss[k]
+        if size <= enough:
+            break
+        enough = size / 100 if enough < 0 else enough
+        determinant = (1 + d1) * (1 - c * gg) - c * g1 * g1
+        u = (dm * (1 - c * gg) - c * g1 * gm) / determinant
+        v = ((1 + d1) * gm - g1 * dm) / determinant
+        for k in range(K):
+            moved = depth[k] + (k != own) * power[k] * (miss[k] - u + c * v * g[k])
+            # A step that jumps the whole curved part of the hinge would only be undone.
+            jumps = (min(moved, depth[k]) <= 0) & (max(moved, depth[k]) >= width)
+            depth[k] = min(deepest, width / 2 if jumps else moved)
+            power[k] = _hinge(1 - depth[k], kappa)[0] + _TINY
+        _raise(power, p - 1)
+        total = pull = 0.0
+        for k in range(K):
+            error, g[k], d[k] = _error(1 - depth[k], power[k], p, kappa)
+            total, pull = total + error, pull + g[k]
+        scale = weight * total ** (1 / p - 1) if p > 1 and total > 0 else weight
+        for k in range(K):
+            g[k], d[k] = scale * g[k], scale * d[k]
+        c, pull = reach * (p - 1) / (scale * total) if total > 0 else 0.0, scale * pull
+    g[own], d[own] = -pull, c / reach
+
+
+# ---- Input checks -------------------------------------------------------------------------------
+
+
+def _array(name: str, value: Any) -> Array:
+    """Convert to an array, refusing missing entries that the conversion would hide."""
+    if type(value) is np.ndarray and value.dtype != object:
+        return value
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is sparse, but must be a dense array; pass {name}.toarray()")
+    try:
+        masked = np.ma.array(value, copy=False)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular, with rows of one length") from error
+    array = np.asarray(masked)
+    if array.dtype.kind in "US" and not isinstance(value, np.ndarray):
+        array = np.array(value, dtype=object)  # NumPy spells ["a", nan] as ["a", "nan"]
+    kinds = set(map(type, array.flat)) if array.dtype == object else set()
+    if np.ma.is_masked(masked) or {k.__name__ for k in kinds} & {"NoneType", "NAType", "NaTType"}:
+        raise ValueError(f"{name} has missing values; drop or impute them")
+    if kinds and all(issubclass(kind, Real | np.bool_ | Decimal) for kind in kinds):
+        array = np.array(array.tolist())
+        return array.astype(float) if array.dtype == object else array
+    if kinds and not any(all(issubclass(kind, text) for kind in kinds) for text in (str, bytes)):
+        if any(isinstance(entry, Real) and entry != entry for entry in array.flat):
+            raise ValueError(f"{name} has missing values (NaN); drop or impute them")
+        found = ", ".join(sorted(kind.__name__ for kind in kinds))
+        raise TypeError(f"{name} holds entries of type {found}; convert them to one plain type")
+    return array
+
+
+def _real(name: str, value: Any) -> Array:
+    array = _array(name, value)
+    if array.dtype.kind not in "biuf" and array.size:
+        raise TypeError(f"{name} must hold real numbers, not text, dates or complex numbers")
+    return array if array.size else np.empty(array.shape)
+
+
+def _numbers(name: str, value: Any) -> Array:
+    """Convert to an array of real numbers whose squares can be summed."""
+    array = _real(name, value)
+    if (
+        array.size
+        and not -MAX_MAGNITUDE <= float(array.min()) <= float(array.max()) <= MAX_MAGNITUDE
+    ):
+        if np.isfinite(array).all():
+            raise ValueError(
+                f"{name} has values beyond {MAX_MAGNITUDE:g}, whose squares overflow; rescale it"
+            )
+        raise ValueError(f"{name} has values that are missing or not finite; drop or impute them")
+    return array
+
+
+def _flat(name: str, array: Array, size: int | None = None) -> Array:
+    if array.size != max(array.shape, default=1) and array.size:
+        hint = " (for one-hot labels, pass y.argmax(axis=1))" * (name == "y")
+        raise ValueError(f"{name} must be a vector, but has shape {array.shape}{hint}")
+    if size is not None and array.size != size:
+        raise ValueError(f"{name} has {array.size} entries, but {size} are needed")
+    return array.ravel()
+
+
+def _vector(name: str, value: Any, size: int | None = None) -> Array:
+    return _flat(name, _numbers(name, value), size).astype(float)
+
+
+def _scalar(name: str, value: Any, allowed: Callable[[float], bool], rule: str) -> float:
+    number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1)[0]
+    if not (abs(float(number)) <= MAX_MAGNITUDE and allowed(float(number))):
+        raise ValueError(f"{name} must be {rule}, not {number}")
+    return float(number)
+
+
+def _count(name: str, value: Any, least: int, most: float = math.inf) -> int:
+    rule = f"a whole number from {least} " + (f"to {most}" if most < math.inf else "up")
+    return int(_scalar(name, value, lambda x: least <= x <= most and x.is_integer(), rule))
+
+
+def _labels(y: Any) -> tuple[Array, Array]:
+    """Return the sorted classes, and each label's position among them."""
+    y = _flat("y", _array("y", y))
+    if y.size == 0:
+        raise ValueError("y is empty; there are no samples")
+    if y.dtype.kind not in "biuOUST" and (_numbers("y", y) % 1).any():
+        raise ValueError("y has fractions, like a regression target; pass class labels")
+    classes = np.unique(y)
+    if classes.size > MAX_CLASSES:
+        raise ValueError(
+            f"y has {classes.size} classes, but the limit is {MAX_CLASSES}; are they sample ids?"
+        )
+    return classes, classes.searchsorted(y)
+
+
+def _names(X: Any) -> Array | None:
+    return np.fromiter(X.columns, object) if hasattr(X, "columns") else None
+
+
+def _check_names(X: Any, expected: Array | None) -> None:
+    if expected is not None:
+        names = X.index if hasattr(X, "to_frame") else getattr(X, "columns", ())
+        for found, wanted in zip(names, expected, strict=False):
+            if found != wanted:
+                raise ValueError(
+                    f"X (shape {X.shape}) has feature {found!r} where the training data had "
+                    f"{wanted!r}; pass the same {len(expected)} features as columns, in the same "
+                    "order (or X.T if they are rows)"
+                )
+
+
+def _table(name: str, X: Any) -> Matrix:
+    if not sparse.issparse(X):
+        X = _numbers(name, X)
+    if X.ndim != 2:
+        raise ValueError(
+            f"{name} must be objects x features, but has shape {X.shape}; reshape it to 2-D"
+        )
+    if sparse.issparse(X):
+        _real(name, np.zeros(1, X.dtype))
+        if not (
+            X.format == "csr" and X.dtype == float and sparse.csr_array(X).has_canonical_format
+        ):
+            X = X.tocoo()  # repeated entries are added in the next line, after the cast
+            X = sparse.csr_array((X.data.astype(float), (X.row, X.col)), X.shape)
+        X = sparse.csr_array(X)
+        _numbers(name, X.data)
+    return X
+
+
+def _absent(value: Any) -> bool:
+    """Tell whether an optional array is None or MATLAB's []."""
+    return value is None or (
+        len(value) == 0 if isinstance(value, list | tuple) else np.size(value) == 0
+    )
+
+
+def _weights(name: str, X: Matrix, y: Array, rho: Any) -> Array:
+    """Check that X, y and rho agree, and return rho / n."""
+    n = y.size
+    if X.shape[0] != n or not X.shape[1]:
+        raise ValueError(
+            f"{name} has shape {X.shape} and y has shape {y.shape}; {name} must be objects x "
+            f"features, with a row per label (pass {name}.T if it is the other way round)"
+        )
+    if _absent(rho):
+        return np.full(n, 1 / n)
+    rho = _vector("rho", rho, n)
+    if rho.min() < 0 or not (rho / n).any():
+        raise ValueError("rho must be non-negative (>= 0), and not all zero")
+    return rho / n
+
+
+def _coefficients(name: str, V: Any, rows: int | None = None, columns: int | None = None) -> Array:
+    V = _numbers(name, V).astype(float)
+    V = V[:, None] if V.ndim == 1 and columns in (None, 1) else V
+    if (
+        V.ndim != 2
+        or V.shape != (rows or len(V), columns or V.shape[1])
+        or not 0 < V.shape[1] < MAX_CLASSES
+    ):
+        raise ValueError(
+            f"{name} has shape {V.shape}, but must have shape ({rows or 'm'}, {columns or 'K-1'}), "
+            f"for 2 to {MAX_CLASSES} classes"
+        )
+    return V
+
+
+def _positions(y: Any, K: int) -> Array:
+    y = _vector("y", y)
+    if y.size == 0:
+        raise ValueError("y is empty; there are no samples")
+    positions = y.clip(1, K).astype(np.intp)
+    if (positions != y).any():
+        raise ValueError(f"y must hold whole numbers from 1 to K = {K}; use fix_labels(y)")
+    return positions - 1
+
+
+def _step_data(Z: Any, y: Any, rho: Any, V: Any) -> tuple[Matrix, Array, Array, Array]:
+    Z, y = _table("Z", Z), _vector("y", y)
+    weight = _weights("Z", Z, y, rho) if y.size else y
+    V = _coefficients("V", V, Z.shape[1])
+    y = _positions(y, V.shape[1] + 1)
+    if ((Z[:, [0]].toarray() if sparse.issparse(Z) else Z[:, 0]) != 1).any():
+        raise ValueError("Z must be [1 X]; put a column of ones before the features")
+    return Z if sparse.issparse(Z) else np.require(Z, float, "CAW"), y, weight, V
+
+
+def _shape(p: Any, kappa: Any) -> tuple[float, float]:
+    return (
+        _scalar("p", p, lambda x: 1 <= x <= 2, "from 1 to 2"),
+        _scalar("kappa", kappa, lambda x: x > -1, "finite and greater than -1"),
+    )
+
+
+def _penalty(lambda_: Any) -> float:
+    return _scalar("lambda_", lambda_, lambda x: x > 0, "finite and positive (> 0)")
+
+
+def _options(
+    p: Any,
+    kappa: Any,
+    epsilon: Any,
+    solver: Any,
+    max_iter: Any,
+    n_threads: Any,
+    verbose: Any,
+    debug: Any = 0,
+) -> _Options:
+    if not isinstance(solver, str) or solver not in MAX_ITER:
+        raise ValueError(f"solver must be 'auto' or 'im', not {solver!r}")
+    return _Options(
+        *_shape(p, kappa),
+        _scalar("epsilon", epsilon, lambda x: x >= 0, "finite and at least 0"),
+        solver,
+        MAX_ITER[solver] if max_iter is None else _count("max_iter", max_iter, 0),
+        numba.config.NUMBA_NUM_THREADS if n_threads is None else _count("n_threads", n_threads, 1),
+        bool(verbose),
+        bool(debug),
+    )
+
+
+def _check_im_size(m: int) -> None:
+    if m > MAX_IM_FEATURES:
+        raise ValueError(
+            f"X has {m} features, but the limit for iterative majorization is "
+            f"{MAX_IM_FEATURES}; use solver='auto'"
+        )

@@ -1,0 +1,165 @@
+"""What CRDA computes, against its definitions, and what must not change it."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+
+import crda_numba
+from crda_numba import CRDA0, CRDA_coefmat, crda, crda_regparam, hard_threshold
+from tests import naive
+from tests.strategies import blobs, expression_data, matrices, seeds, selectors
+
+
+def assert_close(B, expected, tolerance=1e-9):
+    assert_allclose(B, expected, rtol=0, atol=tolerance * np.abs(expected).max())
+
+
+@given(st.data(), st.integers(1, 30), st.integers(2, 5), st.integers(1, 35), selectors)
+def test_threshold_keeps_exactly_the_K_longest_rows(data, p, G, K, q):
+    B = data.draw(matrices(p, G))
+    result = hard_threshold(B, K, q)
+    kept, dropped = result.Ind[:K], result.Ind[K:]
+    assert (result.K, sorted(result.Ind)) == (min(K, p), list(range(p)))
+    assert_array_equal(result.B[kept], B[kept])
+    assert not result.B[dropped].any()
+    ranked = naive.lengths(B / (np.abs(B).max() or 1), q)[result.Ind]
+    assert np.all(np.diff(ranked) <= 1e-14)
+
+
+@given(st.data(), st.integers(1, 30), st.integers(2, 5), st.integers(1, 35), selectors)
+def test_threshold_is_idempotent(data, p, G, K, q):
+    once = hard_threshold(data.draw(matrices(p, G)), K, q).B
+    assert_array_equal(hard_threshold(once, K, q).B, once)
+
+
+@given(seeds, selectors)
+def test_equal_lengths_keep_their_order(seed, q):
+    rng = np.random.default_rng(seed)
+    sizes = rng.integers(0, 4, size=300)
+    B = rng.permuted(sizes[:, None] * np.array([1.0, -2, 7]), axis=1)
+    assert_array_equal(hard_threshold(B, q=q).Ind, np.argsort(-sizes, kind="stable"))
+
+
+@given(expression_data(), st.floats(0, 0.999), st.booleans())
+def test_B_solves_the_p_by_p_system(problem, al, own_means):
+    """Wide and tall data take different routes to this one answer."""
+    X, y, _ = problem
+    p, n = X.shape
+    M = np.transpose([X[:, y == g].mean(axis=1) for g in np.unique(y)]) + own_means * X[:, :1]
+    result = CRDA_coefmat(X, y, al, M if own_means else None)
+    S = (X - M[:, y]) @ (X - M[:, y]).T / n
+    assert_close(result.M, M)
+    assert_close(result.B, np.linalg.solve(al * S + (1 - al) * np.trace(S) / p * np.eye(p), M))
+
+
+@given(st.data(), st.integers(1, 40), st.integers(4, 40), st.booleans())
+def test_alpha_lies_in_the_unit_interval(data, p, n, centerX):
+    X = data.draw(matrices(p, n))
+    X[0, 0] = X[0, 1] + 1  # some variance
+    assert 0 <= crda_regparam(X, centerX) < 1
+
+
+@given(expression_data())
+def test_alpha_follows_its_formula(problem):
+    X, y, _ = problem
+    X[1::3] = 0.1  # constant features
+    assert crda_regparam(X) == pytest.approx(naive.regparam(X), abs=1e-10)
+    assert CRDA_coefmat(X, y).regparam == pytest.approx(naive.regparam(X), abs=1e-10)
+
+
+def spoil(X, y, folds, how):
+    if how == "outlier":
+        X[:, np.argmax(folds == 1)] *= 1e5
+    if how == "outlying class":
+        X, y, folds = np.c_[X, 1e5 * X[:, 0]], np.r_[y, 9], np.r_[folds, 0]
+    if how == "constant but for one fold":
+        X[1::2, folds != 0], X[2::4, folds != 1] = 0.1, 1e3 / 7
+    if how == "distant classes":
+        X = X + 1e4 * np.sin(np.arange(1, len(X) + 1)[:, None] * (y + 1))
+    return X, y, folds
+
+
+@pytest.mark.parametrize(
+    "how", ["clean", "outlier", "outlying class", "constant but for one fold", "distant classes"]
+)
+@given(expression_data())
+def test_cverr_equals_fitting_each_fold_on_its_own(how, problem):
+    X, y, folds = spoil(*problem, how)
+    result = crda(X, y, folds=folds)
+    assert_allclose(result.cverr, naive.cverr(X, y, folds, result.kgrid), atol=1e-12)
+
+
+@pytest.mark.parametrize("label", [0, 3], ids=["in a class", "as a class"])
+@pytest.mark.parametrize("p", [4, 90])
+def test_a_held_out_outlier_costs_no_digits(label, p):
+    X, y = blobs(30, p, 3)
+    folds = np.arange(31) % 2
+    data = crda_numba._Data(np.c_[X.T, 1e12 * X[0]], np.r_[y, label], 4, folds)
+    train = X[1::2].T - X[1::2].mean(axis=0)[:, None]
+    B, _ = naive.coefficients(train, y[1::2], naive.regparam(train))
+    assert_close(next(crda_numba._fit_folds(data, None, True)).B.T, B)
+
+
+@given(expression_data(), st.booleans(), st.none() | st.floats(0, 0.99), selectors)
+def test_cverr_is_the_error_that_crda_itself_makes(problem, centerX, al, q):
+    X, y, folds = problem
+    options, shares = {"q": q, "centerX": centerX, "al": al}, np.bincount(y)
+    result = crda(X + 3, y, prior="estimated", kgrid=[1, 3], folds=folds, **options)
+    rates = np.zeros((folds.max() + 1, result.kgrid.size))
+    for fold, row in np.ndindex(rates.shape):
+        out, K = folds == fold, result.kgrid[row]
+        prior = shares[np.unique(y[~out])]
+        part = crda(X[:, ~out] + 3, y[~out], X[:, out] + 3, prior=prior, kgrid=K, **options)
+        rates[fold, row] = np.mean(part.yhat != y[out])
+    assert result.cverr is None if len(X) == 1 else np.allclose(result.cverr.T, rates.mean(axis=0))
+
+
+@pytest.mark.parametrize("shape", [(700, 150), (900, 6), (25, 1200)])
+def test_cverr_across_tiles_and_batches(shape):
+    X, y = blobs(*shape, spread=2 / np.sqrt(shape[1]))
+    folds = np.arange(y.size) % (25 if y.size == 25 else 3)
+    result = crda(X.T, y, folds=folds)
+    assert_allclose(result.cverr, naive.cverr(X.T, y, folds, result.kgrid), atol=1e-12)
+
+
+@given(expression_data(), st.sampled_from([0, 1e6]), st.sampled_from([1e-100, 1e-8, 3, 1e8, 1e100]))
+def test_a_common_shift_and_scale_change_nothing(problem, shift, scale):
+    X, y, folds = problem
+    X = np.round(X * 2**25) / 2**25  # so that the shift rounds nothing away
+    plain = crda(X, y, X, folds=folds)
+    for moved, factor in (X + shift, 1), (X * scale, scale):
+        other = crda(moved, y, moved, folds=folds)
+        assert_array_equal(other.cverr, plain.cverr)
+        assert_array_equal(other.features, plain.features)
+        assert_array_equal(other.yhat, plain.yhat)
+        assert_close(other.B * factor, plain.B)
+
+
+@given(expression_data(), seeds)
+def test_permuting_features_and_samples_changes_nothing(problem, seed):
+    X, y, folds = problem
+    rng = np.random.default_rng(seed)
+    rows, columns = rng.permutation(len(X)), rng.permutation(y.size)
+    plain = crda(X, y, X, folds=folds)
+    other = crda(X[rows][:, columns], y[columns], X[rows], folds=folds[columns])
+    assert_array_equal(other.cverr, plain.cverr)
+    assert_array_equal(rows[other.features], plain.features)
+    assert_array_equal(other.yhat, plain.yhat)
+
+
+@given(expression_data(), st.integers(1, 20), selectors)
+def test_scores_follow_their_formula(problem, K, q):
+    X, y, _ = problem
+    result = CRDA0(X, X, y, K, q)
+    scores = naive.scores(X, naive.threshold(result.B, K, q), result.M, np.bincount(y) / y.size)
+    assert_close(result.decision_function(X), scores)
+    assert_array_equal(result.yhat, scores.argmax(axis=1))
+
+
+def test_nothing_leaks_from_a_held_out_fold():
+    """On labels that are pure noise, the cross-validated error is that of a coin."""
+    rngs = map(np.random.default_rng, range(40))
+    errors = [crda(rng.normal(size=(300, 40)), np.arange(40) % 2).cverr.mean() for rng in rngs]
+    assert np.mean(errors) == pytest.approx(0.5, abs=0.04)

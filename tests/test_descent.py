@@ -1,0 +1,36 @@
+"""The loss never rises, as recomputed by a naive loss that shares no code with the module."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from msvm_numba import getUpdate, msvm_fit
+from tests import naive
+from tests.strategies import points, problems, stacked
+
+pytestmark = pytest.mark.filterwarnings("ignore:The fit did not converge")
+
+
+@pytest.mark.parametrize("stretch", [1, 2], ids=["plain", "step doubling"])
+@given(st.data(), problems())
+def test_updates_lower_the_loss(stretch, data, problem):
+    V = data.draw(points(problem))
+    for _ in range(8):
+        before = naive.loss(*problem.naive, V)
+        V = V + stretch * (getUpdate(*problem.mirrored, None, None, V)[0] - V)
+        assert naive.loss(*problem.naive, V) <= before * (1 + 1e-9) + 1e-20
+
+
+@pytest.mark.parametrize(("solver", "cap"), [("auto", None), ("im", 70)])
+@given(st.data(), problems())
+def test_history_is_the_true_loss_and_never_rises(solver, cap, data, problem):
+    """history[k] is the loss of what max_iter=k returns."""
+    options = problem.options | {"solver": solver, "seedV": data.draw(points(problem))}
+    whole = msvm_fit(problem.X, problem.y, max_iter=cap, **options)
+    assert np.all(np.diff(whole.history) <= 0)
+    assert (whole.history.size, whole.history[-1]) == (whole.n_iter + 1, whole.loss)
+    for k in {0, 1, data.draw(st.integers(0, whole.n_iter)), whole.n_iter}:
+        V = stacked(msvm_fit(problem.X, problem.y, max_iter=k, **options))
+        true = naive.loss(*problem.naive, V)
+        assert whole.history[k] == pytest.approx(true, rel=1e-9, abs=1e-20)

@@ -1,0 +1,208 @@
+"""The default solver ends at the optimum, whatever the start and the form of the data."""
+
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import optimize, sparse
+
+import msvm_numba
+from msvm_numba import msvm_fit, msvm_path
+from tests import naive
+from tests.strategies import Problem, blobs, lambdas, points, problems, seeds, stacked
+
+
+def solve(problem, **more):
+    """Fit. The solver may decline to vouch for a fit only if its errors are lost in rounding."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The fit did not converge")
+        fit = msvm_fit(problem.X, problem.y, **problem.options, **more)
+    assert fit.converged or fit.loss < problem.lambda_ * np.sum(fit.W**2) * (1 + 1e-11)
+    return fit
+
+
+def same(loss):
+    return pytest.approx(loss, rel=1e-8, abs=1e-20)
+
+
+def polished(problem, V):
+    """Return the least naive loss that SciPy's BFGS finds from V."""
+
+    def loss(flat):
+        return naive.loss(*problem.naive, flat.reshape(V.shape))
+
+    with np.errstate(all="ignore"):
+        return optimize.minimize(loss, V.ravel(), options={"maxiter": 5, "gtol": 0}).fun
+
+
+@given(problems())
+def test_an_independent_optimiser_cannot_lower_the_loss(problem):
+    fit = solve(problem)
+    assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
+    assert polished(problem, stacked(fit)) >= fit.loss * (1 - 1e-8) - 1e-20
+
+
+@given(problems(lambdas=st.floats(0.1, 2), kappas=st.floats(-0.5, 3)))
+def test_both_solvers_meet(problem):
+    """Iterative majorization is slow, so it gets well-conditioned problems."""
+    X = problem.X / (1 + np.abs(problem.X).max())
+    problem = problem._replace(X=X, rho=1 + problem.rho / problem.rho.max())
+    auto, im = solve(problem), solve(problem, solver="im", epsilon=1e-13)
+    assert auto.loss <= im.loss * (1 + 1e-8)
+    assert im.loss <= auto.loss * (1 + 1e-6)
+
+
+@given(problems(), st.floats(-9, -2))
+def test_converged_means_within_30_epsilon(problem, exponent):
+    least, fit = solve(problem, epsilon=0), solve(problem, epsilon=10**exponent)
+    assert fit.loss <= least.loss * (1 + 30 * 10**exponent) + 1e-20
+
+
+@given(st.data(), problems(), st.sampled_from([1, 1e6]))
+def test_any_start_gives_the_same_loss(data, problem, distance):
+    seedV = distance * data.draw(points(problem))
+    assert solve(problem, seedV=seedV).loss == same(solve(problem).loss)
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+@given(problems(), st.lists(lambdas, min_size=1, max_size=4))
+def test_a_path_equals_separate_fits(problem, penalties):
+    fits = msvm_path(problem.X, problem.y, penalties, rho=problem.rho, p=problem.p, kappa=0.0)
+    for fit, lambda_ in zip(fits, penalties, strict=True):
+        assert fit.loss == same(solve(problem._replace(lambda_=lambda_, kappa=0.0)).loss)
+
+
+@given(problems(), seeds)
+def test_shifting_and_rotating_X_change_nothing(problem, seed):
+    rng, m = np.random.default_rng(seed), problem.X.shape[1]
+    moved = problem.X @ np.linalg.qr(rng.normal(size=(m, m)))[0] + 100 * rng.normal(size=m)
+    assert solve(problem._replace(X=moved)).loss == same(solve(problem).loss)
+
+
+@given(problems(), seeds)
+def test_permuting_rows_and_renaming_classes_change_nothing(problem, seed):
+    rng = np.random.default_rng(seed)
+    rows, names = rng.permutation(len(problem.y)), rng.permutation(problem.y.max() + 1)
+    other = problem._replace(X=problem.X[rows], y=names[problem.y[rows]], rho=problem.rho[rows])
+    assert solve(other).loss == same(solve(problem).loss)
+
+
+@given(problems(), st.floats(0, 1), seeds)
+def test_sparse_equals_dense(problem, density, seed):
+    X = problem.X * (np.random.default_rng(seed).random(problem.X.shape) <= density)
+    fit = solve(problem._replace(X=sparse.csr_array(X)))
+    assert fit.loss == same(solve(problem._replace(X=X)).loss)
+    assert fit.loss == same(naive.loss(*problem._replace(X=X).naive, stacked(fit)))
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@given(st.data(), problems(kappas=st.floats(-0.5, 5)))
+def test_gradient_agrees_with_finite_differences(form, data, problem):
+    V, direction = data.draw(points(problem)), np.random.default_rng(0).normal(size=problem.shape)
+    weight, K = problem.rho / problem.y.size, problem.y.max() + 1
+    design = msvm_numba._Design(form(problem.X), problem.y, weight, K)
+    V, direction = (design.to_V(design.to_theta(point)) for point in (V, direction))
+    loss = msvm_numba._Loss(design, *problem[3:])
+    loss.place(design.to_theta(V))
+    slope = np.vdot(loss.gradient(), design.to_theta(direction))
+    # L is convex, so its slope lies between the backward and the forward difference.
+    down, here, up = (naive.loss(*problem.naive, V + h * direction) for h in (-1e-6, 0, 1e-6))
+    slack = 1e-7 * (here + abs(slope)) + 1e-12
+    assert (here - down) / 1e-6 - slack <= slope <= (up - here) / 1e-6 + slack
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("p", [1.0, 1.3, 2.0])
+def test_hessian_agrees_with_finite_differences(form, p):
+    X, y = blobs(700, 4, 4)
+    design = msvm_numba._Design(form(X), y, np.full(y.size, 1 / y.size), 4)
+    theta, move = (design.to_theta(V) for V in np.random.default_rng(1).normal(size=(2, 5, 3)))
+    loss = msvm_numba._Loss(design, p, 0.5, 0.01)
+    loss.place(theta + 1e-7 * move)
+    ahead = loss.gradient()
+    loss.place(theta)
+    solve = loss.factor_hessian(np.r_[0, np.full(4, 0.04)])
+    np.testing.assert_allclose(solve(ahead - loss.gradient()) / 1e-7, move, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_threads_change_nothing(form, monkeypatch):
+    X, y = blobs(3000, 6, 3)
+    whole = msvm_fit(form(X), y, p=1.5, kappa=-0.9)
+    monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", 4000)
+    one, two = (msvm_fit(form(X), y, p=1.5, kappa=-0.9, n_threads=count) for count in (1, 2))
+    np.testing.assert_array_equal(stacked(one), stacked(two))
+    np.testing.assert_array_equal(one.history, two.history)
+    assert one.loss == same(whole.loss)
+
+
+def separable(n, m, K):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, m))
+    return X, (X @ rng.normal(size=(m, K))).argmax(axis=1)
+
+
+def awkward_features():
+    X, y = blobs(200, 6, 3)
+    return np.c_[X, X[:, 0], X[:, 1] - X[:, 2], np.full(200, 1.7e18 / 3)], y
+
+
+def conflicting_duplicates(n, m):
+    X, y = blobs(n, m, 3)
+    return np.vstack([X, X[:5]]), np.r_[y, (y[:5] + 1) % 3]
+
+
+HARD = {
+    "separable": separable(300, 20, 4),
+    "constant, duplicated and collinear features": awkward_features(),
+    "scales 1e6 apart": (blobs(200, 7)[0] * np.geomspace(1e-3, 1e3, 7), blobs(200, 7)[1]),
+    "conflicting duplicates": conflicting_duplicates(60, 4),
+    "wide, with conflicting duplicates": conflicting_duplicates(30, 300),
+    "wide": blobs(30, 2000, 4, 0.05),
+    "50 classes": blobs(150, 3, 50),
+    "one feature": blobs(40, 1, 2),
+}
+
+
+@pytest.mark.parametrize("name", HARD)
+@pytest.mark.parametrize(
+    "extreme",
+    [{"lambda_": 1e-10}, {"lambda_": 2.0**18}, {"kappa": -0.999}, {"kappa": 100.0}, {"p": 1.0001}, {"p": 1.9999}],
+    ids=str,
+)
+def test_hard_problems_reach_one_optimum_from_two_starts(name, extreme):
+    X, y = HARD[name]
+    problem = Problem(X, y, np.ones(y.size), 1.0, 0.5, 2.0**-8)._replace(**extreme)
+    cold = solve(problem)
+    other = solve(problem._replace(X=X[::-1], y=y[::-1]), seedV=0.7 * stacked(cold), epsilon=1e-12)
+    assert cold.converged
+    assert cold.loss == same(other.loss)
+    assert cold.loss == same(naive.loss(*problem.naive, stacked(cold)))
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_problems_too_large_to_factor_reach_the_optimum(form, monkeypatch):
+    X, y = blobs(200, 12, 4)
+    least = msvm_fit(X, y, lambda_=1e-4).loss
+    monkeypatch.setattr(msvm_numba, "_MAX_FACTOR", 5)
+    monkeypatch.setattr(msvm_numba, "_PATIENCE", 1)
+    assert msvm_fit(form(X), y, lambda_=1e-4).loss == same(least)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(("p", "kappa"), [(1, -0.9), (1.5, 0), (2, 5)])
+def test_dual_ascent_needs_no_help_on_wide_data(form, p, kappa, monkeypatch):
+    """Newton's method would mend its faults unseen, at many times the cost."""
+    X, y = blobs(40, 400, 5, 0.3)
+    monkeypatch.delattr(msvm_numba, "_newton")
+    assert msvm_fit(form(X), y, p=p, kappa=kappa, lambda_=2**-14).converged
+
+
+def test_errors_lost_in_rounding_are_not_called_converged():
+    X, y = separable(100, 10, 3)
+    with pytest.warns(RuntimeWarning, match="scale the features"):
+        fit = msvm_fit(X * 1e9, y, lambda_=1e-10)
+    assert not fit.converged
+    assert (fit.predict(X * 1e9) == y).all()
