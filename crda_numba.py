@@ -909,8 +909,8 @@ def _vector(name: str, value: Any, size: int | None = None) -> Array:
 
 
 def _scalar(name: str, value: Any, allowed: Callable[[float], bool], rule: str) -> float:
-    number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1)[0]
-    if not (abs(float(number)) <= MAX_MAGNITUDE and allowed(float(number))):
+    number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1).item()
+    if not (abs(number) <= MAX_MAGNITUDE and allowed(float(number))):
         raise ValueError(f"{name} must be {rule}, not {number}")
     return float(number)
 

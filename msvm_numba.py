@@ -25,7 +25,8 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from copy import copy
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial, reduce
@@ -74,7 +75,7 @@ MAX_ITER = {"auto": 10_000, "im": 1_000_000}
 # Tolerances
 _ROUNDING = 1e-14  # a relative change below this is noise
 _BREAKDOWN = 1e-6  # a majorization step that raises the loss by this share was not solved
-_WEAK = 1e-4  # the penalty, as a share of L, by which the intercept's gradient is judged
+_WEAK = 1e-3  # the least curvature, as a share of L, to count on in the intercept
 _TINY = 1e-300  # keeps a base or a divisor positive
 
 # Tuning, which decides speed and memory but not the optimum
@@ -84,6 +85,9 @@ _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplication
 _PYTHON_COST = 1e6  # Python's part of an iteration, in multiplications
 _MAX_FACTOR = 5_000  # the order of the largest matrix that "auto" factors
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
+_SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
+_GOLDEN = 40503  # 2^16 / the golden ratio: its multiples pick objects evenly, in no pattern
+_TRIVIAL = 3  # factorizations per iteration's cost, beyond which dual ascent cannot gain
 _PATIENCE = 20  # sweeps in which dual ascent must halve its changes
 _OVERRELAXATION = 1.4  # of dual ascent; anything below 2 converges
 
@@ -545,7 +549,7 @@ def _majorization(loss: "_Loss", options: _Options) -> Iterations:
 
 
 def _auto(loss: "_Loss", options: _Options) -> Iterations:
-    """Newton's method, led by dual ascent on sparse and wide data, where that is cheaper."""
+    """Newton's method, led by dual ascent on sparse and wide data, unless the Hessian is tiny."""
     tolerance = max(30 * options.epsilon, _ROUNDING)
     start, value, first = loss.theta, loss.value, loss.blocks[0].y[0]
     if not any(np.count_nonzero(block.y - first) for block in loss.blocks):
@@ -554,7 +558,7 @@ def _auto(loss: "_Loss", options: _Options) -> Iterations:
         yield loss.place(theta), True
     if start.any() and loss.place(np.zeros_like(start)) < value:
         start, value = loss.theta, loss.value  # the given start is worse than none
-    if not loss.dense or len(start) >= loss.n:
+    if (not loss.dense or len(start) >= loss.n) and loss.iteration_cost(1.0) < _TRIVIAL:
         yield from _dual_ascent(loss, tolerance)
     if not loss.value <= value:
         loss.place(start)
@@ -589,6 +593,7 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
             return
         if change <= target or idle == _PATIENCE:
             loss.place(theta.copy())
+            loss.refit_intercept(tolerance / 4)
             excess = loss.excess(loss.gradient(), tolerance)
             yield loss.value, excess <= 1
             target = change / (2 * excess)  # the excess falls in step with the changes
@@ -601,11 +606,11 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
     foresees little and steps are short. A wider hinge is easier, and its minimiser is a good
     start for a narrower one.
     """
-    kappa, narrowed, idle = loss.kappa, False, 0
+    kappa, narrowed, idle, record = loss.kappa, False, 0, math.inf
     if not loss.theta.any() and kappa <= 0:
         loss.smooth(0.01)  # margins start at 0, which must lie on the curved part
     inverse, gradient = _InverseHessian(loss), loss.gradient()
-    while idle < 8:
+    while idle < (8 if inverse.exact else 200):
         previous, width, final = loss.value, loss.kappa + 1, loss.kappa == kappa
         direction = inverse.times(-gradient)
         gain = -_dot(gradient, direction)
@@ -623,7 +628,10 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
             inverse.learn(step, direction, gradient - before, idle)
         else:
             inverse.pairs.clear()
-        yield value, final and loss.excess(gradient, tolerance) <= 1
+        excess = loss.excess(gradient, tolerance) if final else math.inf
+        if excess < record / 2:  # the gradient can still fall when the loss no longer shows it
+            record, idle = excess, 0
+        yield value, excess <= 1
 
     # Rounding in the gradient can keep its bound from ever being met. Then trust the true Newton
     # step, unless the errors are so small beside the penalty that they are rounding too.
@@ -636,12 +644,15 @@ class _InverseHessian:
 
     The first matrix treats all classes alike and is cheap. The true Hessian replaces it, and is
     renewed, whenever the iterations made since have cost as much as factoring it does.
+    On tall data it is built from a share of the objects, which doubles each time.
     """
 
     def __init__(self, loss: "_Loss") -> None:
         self.loss = loss
         self.solve: Solver | None = None
         self.pairs: deque[tuple[Array, Array, float]] = deque(maxlen=6)
+        self.sample = _SAMPLE  # curved margins per unknown in the next Hessian
+        self.exact = False  # whether the last product was with the true Hessian's inverse
         self.paid = 0.0  # the share of a factorization's cost
 
     def learn(self, step: float, direction: Array, change: Array, idle: int) -> None:
@@ -652,22 +663,25 @@ class _InverseHessian:
 
     def times(self, vector: Array) -> Array:
         loss = self.loss
-        self.paid += loss.iteration_share()
-        self.exact = self.paid >= 1 and vector.size - len(vector) <= _MAX_FACTOR
-        if self.exact or self.solve is None:
+        share = min(1.0, self.sample * vector.size / (loss.curved + 1))
+        self.paid += loss.iteration_cost(share)
+        renew = self.paid >= 1 and vector.size - len(vector) <= _MAX_FACTOR
+        self.exact = renew and share == 1
+        if renew or self.solve is None:
             ridge = np.full(len(vector), 4 * loss.lambda_)
             # The intercept may meet no curvature at all. This bounds its step, and fades out.
             ridge[0] = math.sqrt(_dot(vector[0], vector[0])) / 100 + 1e-10 * loss.value + _TINY
-            self.solve = loss.factor_hessian(ridge) if self.exact else loss.factor_average(ridge)
+            self.solve = loss.factor_hessian(ridge, share) if renew else loss.factor_average(ridge)
             self.paid = 0.0
+            self.sample *= 2 if renew and share < 1 else 1
             self.pairs.clear()
-        shares = []
+        weights = []
         for step, change, curvature in reversed(self.pairs):
-            shares.append(_dot(step, vector) / curvature)
-            vector = vector - shares[-1] * change
+            weights.append(_dot(step, vector) / curvature)
+            vector = vector - weights[-1] * change
         vector = self.solve(vector)
         for step, change, curvature in self.pairs:
-            vector += (shares.pop() - _dot(change, vector) / curvature) * step
+            vector += (weights.pop() - _dot(change, vector) / curvature) * step
         return vector
 
 
@@ -736,18 +750,33 @@ class _Loss:
         return gradient
 
     def excess(self, gradient: Array, tolerance: float) -> float:
-        """Bound the relative distance to the least loss, in units of `tolerance`.
+        """Bound the distance to the least loss, as a multiple of `tolerance` times the loss.
 
-        The penalty makes L strongly convex in W. The intercept has none, and is judged as if it
-        had a very weak one. Once a margin reaches the hinge's straight part, L can be all but flat
-        in the intercept, so its slope must then be too small to matter over a margin's width.
+        The penalty makes L strongly convex in W. The errors can be all but flat in the intercept,
+        so its slope must be too small to matter over the hinge's whole range. That is squared, to
+        fall in step with the rest.
         """
-        allowed, of_t = tolerance * self.value + _TINY, _dot(gradient[0], gradient[0])
-        weak = min(self.lambda_, _WEAK * self.value + _TINY)
-        excess = (_dot(gradient[1:], gradient[1:]) / self.lambda_ + of_t / weak) / 8 / allowed
-        if excess <= 1 and 1 - min(b.Q.min() for b in self.blocks) > 0.99 * (self.kappa + 1):
-            return max(excess, of_t / allowed / allowed)
-        return excess
+        size = self.value + _TINY
+        of_W = _dot(gradient[1:], gradient[1:]) / (8 * self.lambda_) / size / tolerance
+        slope = math.sqrt(_dot(gradient[0], gradient[0])) / size
+        flat = self.errors / size * (4 + self.kappa) / min(tolerance, 1e-6)
+        # Errors that are tiny beside the penalty still pin the intercept, if only weakly.
+        of_t = slope * max(flat, 1 / math.sqrt(_WEAK * tolerance))
+        return of_W + of_t * of_t
+
+    def refit_intercept(self, tolerance: float) -> None:
+        """Minimise over the intercept alone, which needs no product with X."""
+        inner = copy(self)
+        inner.blocks, inner.cells, inner.dense = (
+            [b.without_features() for b in self.blocks],
+            self.n,
+            True,
+        )
+        inner.theta = self.theta[:1]
+        inner.smooth(self.kappa)
+        any(done for _, done in islice(_newton(inner, tolerance), 5))
+        self.theta[0] = inner.theta[0]
+        self.smooth(self.kappa)
 
     def line_search(self, direction: Array, gain: float) -> float:
         """Move roughly to the least loss along `direction`, on which L starts at slope `-gain`."""
@@ -771,7 +800,7 @@ class _Loss:
         self.record(self.theta + step * direction, probed)
         return step
 
-    def iteration_share(self) -> float:
+    def iteration_cost(self, share: float) -> float:
         """Estimate the cost of an iteration over that of building and factoring the Hessian.
 
         Costs are in multiplications by BLAS, with the other work converted by measurement.
@@ -779,15 +808,15 @@ class _Loss:
         M, K = self.theta.shape
         order = M * (K - 1)
         iteration = _PYTHON_COST + K * (2 * self.cells + 80 * self.n) + 2 * order**2
-        pairs = self.curved * (1 if self.p == 1 else 1 + self.curved / self.n / 2)
-        return iteration / (order**3 / 5 + pairs * M * (M + 20) + 8 * self.n * K * K)
+        pairs = share * self.curved * (1 if self.p == 1 else 1 + self.curved / self.n / 2)
+        return iteration / (order**3 / 7 + pairs * M * (M + 20) + 8 * self.n * K * K)
 
-    def factor_hessian(self, ridge: Array) -> Solver:
+    def factor_hessian(self, ridge: Array, share: float) -> Solver:
         """Return a solver for the Hessian. Scores matter up to a shift, so the last is held."""
         M, K = self.theta.shape
 
         def build() -> Array:
-            H = self.sum(_Block.hessian)
+            H = self.sum(lambda block: block.hessian(share))
             _add_ridge(H, ridge)
             return H.reshape(M * (K - 1), -1)
 
@@ -855,6 +884,12 @@ class _Block:
         self.work = np.empty((3, y.size))
         self.tile = np.empty((_tile(Z.shape[1] * K, y.size), K))
 
+    def without_features(self) -> "_Block":
+        """Return a block that moves these margins by the intercept alone."""
+        block = _Block(np.ones((self.y.size, 1)), self.y, self.weight, len(self.Q))
+        block.Q = self.Q
+        return block
+
     def margins(self, theta: Array, own: float, out: Array) -> None:
         if self.dense:
             _dense_margins(self.Z, theta, self.y, own, out, self.tile)
@@ -904,13 +939,13 @@ class _Block:
     def hessian_space(self) -> Array:
         return np.empty((len(self.G) - 1, self.Z.shape[1]) * 2)
 
-    def hessian(self) -> Array:
+    def hessian(self, share: float) -> Array:
         H, (n, M) = self.hessian_space, self.Z.shape
         H.fill(0)
         size = n if self.dense else _BLOCK_CELLS // M
         for start in range(0, n, size):
             Z = self.Z if self.dense else self.Z[start : start + size].toarray()
-            _add_hessian(Z, start, self.y, (self.G, self.D, self.work), H, self.gram_space)
+            _add_hessian(Z, start, share, self.y, (self.G, self.D, self.work), H, self.gram_space)
         return H
 
     def majorizer_weights(self, p: float, kappa: float) -> Array:
@@ -972,10 +1007,12 @@ def _space(X: Array) -> tuple[Array, Any, Array, list[Matrix]]:
     if m <= n:
         return X, centre, centre, []
     X = np.subtract(X, centre, dtype=float, order="C")
-    rows = X[: max(n - 1, 1)].T  # centred rows sum to zero, so the last adds no direction
-    L, failed = lapack.dpotrf(blas.dsyrk(1.0, rows, trans=1, lower=True), lower=True)
-    if not failed and lapack.dtrcon(L, uplo="L")[0] > 1e-4:  # else X X' has lost too many digits
-        return np.vstack([L, -L.sum(axis=0)]), 0.0, centre, [rows, lapack.dtrtri(L, True)[0].T]
+    rows = X[:-1]  # centred rows sum to zero, so the last adds no direction
+    with suppress(np.linalg.LinAlgError):
+        L = np.linalg.cholesky(rows @ rows.T)
+        inverse = np.linalg.inv(L)
+        if 0 < _dot(L, L) * _dot(inverse, inverse) < 1e6 * n:  # else X X' has lost too many digits
+            return np.vstack([L, -L.sum(axis=0)]), 0.0, centre, [rows.T, inverse.T]
     basis, triangle = linalg.qr(X.T, mode="economic", overwrite_a=True, check_finite=False)
     return triangle.T, 0.0, centre, [basis]
 
@@ -1008,12 +1045,12 @@ def _tile(cost: int, n: int) -> int:
 # ---- Kernels ------------------------------------------------------------------------------------
 
 
-def _kernel(function: Callable[..., Any]) -> Any:
+def _kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function, and cache it on disk where that is possible."""
     # The cache is only good for the import name that wrote it, so file it under that name.
     function.__qualname__ = f"{__name__}.{function.__name__}"
     reorder = {"reassoc", "contract", "nsz", "arcp"}  # lets loops vectorise; NaN keeps its meaning
-    jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath=reorder)
+    jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath=reorder, **options)
     try:
         return jit(cache=True)(function)
     except RuntimeError:  # no writable folder
@@ -1224,8 +1261,10 @@ def _gram(Z: Array, weight: Array, total: Array, work: Array) -> None:
 
 
 @_kernel
-def _add_hessian(Z: Array, start: int, y: Array, probed: Arrays, H: Array, space: Arrays) -> None:
-    """Add the objects from `start` on to H's upper blocks: one Gram matrix per pair of classes."""
+def _add_hessian(
+    Z: Array, start: int, share: float, y: Array, probed: Arrays, H: Array, space: Arrays
+) -> None:
+    """Add a share of the objects from `start` on to H's upper blocks, by pairs of classes."""
     (G, D, work), (gram, tile) = probed, space
     K, (n, M) = len(G), Z.shape
     c, weight = work[1], work[2]
@@ -1234,7 +1273,8 @@ def _add_hessian(Z: Array, start: int, y: Array, probed: Arrays, H: Array, space
             for row in range(n):
                 i = np.uintp(start + row)
                 own = D[k, i] * (y[i] == j) + D[j, i] * (y[i] == k)
-                weight[row] = own + c[i] * G[j, i] * G[k, i]
+                chosen = (row * _GOLDEN) & 0xFFFF < share * 0x10000
+                weight[row] = chosen / share * (own + c[i] * G[j, i] * G[k, i])
             _gram(Z, weight, gram, tile)
             for a in range(M):
                 for b in range(M):
@@ -1279,7 +1319,7 @@ def _sweep(
             move[k] -= state[i, 0, k]
             size += move[k] * move[k]
             theta[0, k] += rate_t * move[k]
-        change += reach * size
+        change += (reach - rate_t) * size
         for entry in range(first, end if size else first):
             x, j = rate * values[entry], columns[entry]
             for k in range(K):
@@ -1290,7 +1330,7 @@ def _sweep(
     return change
 
 
-@_kernel
+@partial(_kernel, inline="always")  # a call per object would cost a third more
 def _settle(
     state: Array, own: int, weight: float, reach: float, p: float, kappa: float, work: Array
 ) -> None:
@@ -1413,8 +1453,8 @@ def _vector(name: str, value: Any, size: int | None = None) -> Array:
 
 
 def _scalar(name: str, value: Any, allowed: Callable[[float], bool], rule: str) -> float:
-    number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1)[0]
-    if not (abs(float(number)) <= MAX_MAGNITUDE and allowed(float(number))):
+    number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1).item()
+    if not (abs(number) <= MAX_MAGNITUDE and allowed(float(number))):
         raise ValueError(f"{name} must be {rule}, not {number}")
     return float(number)
 

@@ -31,7 +31,9 @@ def real(name: str, scaled: bool = True) -> Data:
         X, y = getattr(bundled, f"load_{name}")(return_X_y=True)
     elif name == "khan":
         X, y = (
-            np.loadtxt(_from_wheel("islp", f"ISLP/data/Khan_{part}train.csv"), delimiter=",", skiprows=1)
+            np.loadtxt(
+                _from_wheel("islp", f"ISLP/data/Khan_{part}train.csv"), delimiter=",", skiprows=1
+            )
             for part in "xy"
         )
     elif name == "nci60":

@@ -47,7 +47,9 @@ def test_majorizer_lies_above_the_loss(data, problem):
     """L(V) <= g(V, Vbar), for V near Vbar and far from it."""
     Vbar = data.draw(points(problem))
     V = Vbar + data.draw(points(problem))
-    assert naive.loss(*problem.naive, V) <= majorizer(*problem.mirrored, V, Vbar) * (1 + 1e-9) + 1e-9
+    assert (
+        naive.loss(*problem.naive, V) <= majorizer(*problem.mirrored, V, Vbar) * (1 + 1e-9) + 1e-9
+    )
 
 
 @given(st.data(), problems())

@@ -1,6 +1,7 @@
 """The default solver ends at the optimum, whatever the start and the form of the data."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -89,10 +90,12 @@ def test_permuting_rows_and_renaming_classes_change_nothing(problem, seed):
     assert solve(other).loss == same(solve(problem).loss)
 
 
+@pytest.mark.parametrize("trivial", [0, np.inf], ids=["Newton", "dual ascent first"])
 @given(problems(), st.floats(0, 1), seeds)
-def test_sparse_equals_dense(problem, density, seed):
+def test_sparse_equals_dense(trivial, problem, density, seed):
     X = problem.X * (np.random.default_rng(seed).random(problem.X.shape) <= density)
-    fit = solve(problem._replace(X=sparse.csr_array(X)))
+    with mock.patch.object(msvm_numba, "_TRIVIAL", trivial):
+        fit = solve(problem._replace(X=sparse.csr_array(X)))
     assert fit.loss == same(solve(problem._replace(X=X)).loss)
     assert fit.loss == same(naive.loss(*problem._replace(X=X).naive, stacked(fit)))
 
@@ -123,7 +126,7 @@ def test_hessian_agrees_with_finite_differences(form, p):
     loss.place(theta + 1e-7 * move)
     ahead = loss.gradient()
     loss.place(theta)
-    solve = loss.factor_hessian(np.r_[0, np.full(4, 0.04)])
+    solve = loss.factor_hessian(np.r_[0, np.full(4, 0.04)], 1.0)
     np.testing.assert_allclose(solve(ahead - loss.gradient()) / 1e-7, move, atol=1e-4)
 
 
@@ -169,7 +172,14 @@ HARD = {
 @pytest.mark.parametrize("name", HARD)
 @pytest.mark.parametrize(
     "extreme",
-    [{"lambda_": 1e-10}, {"lambda_": 2.0**18}, {"kappa": -0.999}, {"kappa": 100.0}, {"p": 1.0001}, {"p": 1.9999}],
+    [
+        {"lambda_": 1e-10},
+        {"lambda_": 2.0**18},
+        {"kappa": -0.999},
+        {"kappa": 100.0},
+        {"p": 1.0001},
+        {"p": 1.9999},
+    ],
     ids=str,
 )
 def test_hard_problems_reach_one_optimum_from_two_starts(name, extreme):
@@ -196,7 +206,7 @@ def test_problems_too_large_to_factor_reach_the_optimum(form, monkeypatch):
 def test_dual_ascent_needs_no_help_on_wide_data(form, p, kappa, monkeypatch):
     """Newton's method would mend its faults unseen, at many times the cost."""
     X, y = blobs(40, 400, 5, 0.3)
-    monkeypatch.delattr(msvm_numba, "_newton")
+    monkeypatch.setattr(msvm_numba, "_auto", lambda loss, _: msvm_numba._dual_ascent(loss, 1e-8))
     assert msvm_fit(form(X), y, p=p, kappa=kappa, lambda_=2**-14).converged
 
 

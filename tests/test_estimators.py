@@ -1,0 +1,184 @@
+"""The estimators behave as scikit-learn expects, and give the modules' results."""
+
+import pickle
+import sys
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from sklearn.calibration import CalibratedClassifierCV
+from sklearn.metrics.pairwise import pairwise_kernels
+from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit, TimeSeriesSplit
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import msvm_crda_extras
+from crda_numba import crda
+from msvm_crda_extras import CRDAClassifier, MSVMClassifier, MSVMClassifierCV
+from msvm_numba import msvm_fit
+from tests.calls import frame
+from tests.strategies import blobs
+
+X, y = blobs(90, 5, 3)
+GRID = {"lmd": [1e-3, 1e-1]}
+each_estimator = pytest.mark.parametrize(
+    "make",
+    [MSVMClassifier, lambda: MSVMClassifierCV(GRID), CRDAClassifier],
+    ids=["MSVM", "CV", "CRDA"],
+)
+
+
+@parametrize_with_checks(
+    [
+        MSVMClassifier(),
+        MSVMClassifier(kernel="rbf"),
+        MSVMClassifier(kernel="precomputed"),
+        MSVMClassifierCV(GRID),
+        CRDAClassifier(),
+    ]
+)
+@pytest.mark.filterwarnings("default")  # the checks provoke warnings on purpose
+def test_scikit_learns_own_checks(estimator, check):
+    check(estimator)
+
+
+@each_estimator
+@pytest.mark.parametrize("K", [2, 3])
+def test_in_scikit_learns_machinery(make, K):
+    X, y = blobs(90, 5, K, 2.0)
+    table = frame(X)
+    model = pickle.loads(pickle.dumps(make().fit(table, y)))
+    assert model.feature_names_in_.tolist() == table.columns.tolist()
+    assert model.coef_.shape == (K if K > 2 else 1, 5)
+    assert_allclose(
+        model.decision_function(table), (X @ model.coef_.T + model.intercept_).squeeze()
+    )
+    assert model.predict(table[:0]).shape == (0,)
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(table.iloc[:, ::-1])
+    search = GridSearchCV(
+        make_pipeline(StandardScaler(), make()), {"standardscaler__with_std": [True]}
+    )
+    assert search.fit(X, y).best_score_ > 0.9
+    assert CalibratedClassifierCV(make(), cv=3).fit(X, y).score(X, y) > 0.9
+
+
+@each_estimator
+@pytest.mark.filterwarnings("ignore:the matrix subclass")
+def test_input_that_scikit_learn_would_misread_or_refuse(make):
+    assert_allclose(make().fit(np.matrix(X), y[None]).coef_, make().fit(X, y).coef_)
+    for bad in (
+        (np.ma.masked_greater(X, 2), y),
+        (X, np.ma.masked_equal(y, 2)),
+        (X, [*"ab" * 44, "a", np.nan]),
+    ):
+        with pytest.raises(ValueError, match="missing"):
+            make().fit(*bad)
+
+
+def test_msvm_is_the_modules_fit():
+    w = np.arange(90) % 3
+    model = MSVMClassifier(1.5, 0.01, 0.0).fit(X, y, w[:, None])
+    fit = msvm_fit(X, y, rho=w / w.mean(), p=1.5, kappa=0.0, lambda_=0.01)
+    assert_allclose(model.decision_function(X), fit.decision_function(X), atol=1e-6)
+    assert_array_equal(model.support_, np.flatnonzero(fit.support))
+
+
+@pytest.mark.parametrize("kernel", ["linear", "rbf", "poly"])
+@pytest.mark.parametrize("class_weight", ["balanced", {0: 3.0}])
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_weights_equal_repeated_rows(kernel, class_weight, form):
+    w = np.random.default_rng(0).integers(0, 3 + 2 * y)
+    model = MSVMClassifier(lmd=1e-2, epsilon=0, class_weight=class_weight, kernel=kernel)
+    weighted = model.fit(form(X), y, w).decision_function(form(X))
+    assert_allclose(
+        weighted, model.fit(X.repeat(w, 0), y.repeat(w)).decision_function(X), atol=1e-5
+    )
+
+
+def test_warm_starts_save_work_and_survive_other_data():
+    model = MSVMClassifier(kappa=-0.9, warm_start=True)
+    assert model.fit(X, y).n_iter_ > model.fit(X, y).n_iter_
+    for data in (X, y % 2), (X[:, :3], y % 2), (X[:, :3], np.array(["a", "b"])[y % 2]):
+        assert_array_equal(model.fit(*data).coef_, MSVMClassifier(kappa=-0.9).fit(*data).coef_)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "poly", "sigmoid"])
+@pytest.mark.parametrize("n", [80, 400], ids=["eigenvectors", "Cholesky"])
+def test_a_kernel_is_the_linear_model_on_its_eigenfactor(kernel, n):
+    X, y = blobs(n + 1200, 3, 3)
+    X[:10] = X[10:20]  # duplicates put eigenvalues just below zero
+    matrix = pairwise_kernels(X, X[:n], kernel, gamma=0.2, filter_params=True, coef0=0.5)
+    values, vectors = np.linalg.eigh(matrix[:n])
+    kept = values > 1e-8 * values[-1]
+    features = matrix @ vectors[:, kept] / np.sqrt(values[kept])
+    expected = msvm_fit(features[:n], y[:n], lambda_=0.01, epsilon=0).decision_function(features)
+    options = {"lmd": 0.01, "epsilon": 0, "gamma": 0.2, "coef0": 0.5}
+    for name, table in (kernel, X), ("precomputed", matrix):
+        model = MSVMClassifier(kernel=name, **options).fit(table[:n], y[:n])
+        assert_allclose(model.decision_function(table), expected, atol=1e-4)
+    assert not hasattr(model, "coef_")
+    assert len(pickle.dumps(model)) < 100 * n + 5000
+
+
+def test_kernels_ignore_the_origin_and_the_unit():
+    def scores(X, **options):
+        return MSVMClassifier(lmd=0.01, epsilon=0, **options).fit(X, y).decision_function(X)
+
+    far = (X + 20_000).astype("float32")
+    assert_allclose(
+        scores(far, kernel="rbf"), scores(far - np.float64(20_000), kernel="rbf"), atol=1e-6
+    )
+    for kernel in "rbf", "poly", "sigmoid":
+        assert_allclose(scores(100 * X, kernel=kernel), scores(X, kernel=kernel), atol=1e-6)
+    assert_allclose(scores(X, kernel="rbf", gamma="auto"), scores(X, kernel="rbf", gamma=0.2))
+
+
+@pytest.mark.parametrize(
+    ("model", "table", "cause"),
+    [
+        (MSVMClassifier(kernel="rbf"), np.zeros((10_001, 1)), "10000.*Nystroem"),
+        (MSVMClassifier(kernel="precomputed"), X, "square"),
+        (MSVMClassifier(kernel="precomputed"), X[:5], "symmetric"),
+        (MSVMClassifier(kernel="precomputed"), -np.eye(6), "no positive eigenvalue"),
+        (MSVMClassifier(kernel="laplace"), X, "rbf"),
+        (MSVMClassifier(lmd=0), X, "lmd"),
+        (MSVMClassifier(gamma="wide"), X, "gamma"),
+        (CRDAClassifier(cv=ShuffleSplit()), X, "exactly once"),
+        (CRDAClassifier(cv=TimeSeriesSplit()), X, "exactly once"),
+    ],
+)
+def test_refusals(model, table, cause):
+    with pytest.raises((ValueError, TypeError), match=cause):
+        model.fit(table, np.arange(len(table)) % 2)
+
+
+def test_crda_is_the_modules_fit_and_a_selector():
+    X, y = blobs(40, 200, 3, 0.4)
+    table, groups = frame(X), np.arange(40) % 4
+    model, result = CRDAClassifier(random_state=3).fit(table, y), crda(X.T, y, random_state=3)
+    assert_array_equal(model.result_.cverr, result.cverr)
+    assert_allclose(model.predict_proba(table), result.predict_proba(X.T))
+    kept = np.sort(result.features)
+    assert_array_equal(model.get_feature_names_out(), table.columns[kept])
+    assert_array_equal(model.transform(table), X[:, kept])
+    grouped = CRDAClassifier([3, 30], cv=GroupKFold(4)).fit(X, y, groups)
+    assert_allclose(grouped.result_.cverr, crda(X.T, y, kgrid=[3, 30], folds=groups).cverr)
+    assert CRDAClassifier(5, 2, random_state=np.random.RandomState(0)).fit(X, y).K_ == 5
+
+
+@pytest.mark.parametrize(("blocked", "extra"), [("sklearn", "sklearn"), ("matplotlib", "plots")])
+def test_each_extra_works_without_the_other(blocked, extra, monkeypatch):
+    for name in list(sys.modules):
+        if name.startswith("msvm_crda_extras."):
+            monkeypatch.delitem(sys.modules, name)
+        elif name.partition(".")[0] == blocked:
+            monkeypatch.setitem(sys.modules, name, None)
+    monkeypatch.setitem(sys.modules, blocked, None)
+    missing, present = ("CRDAClassifier", "plots")[:: 1 if extra == "sklearn" else -1]
+    assert msvm_crda_extras.__getattr__(present)
+    with pytest.raises(ImportError, match=rf"\[{extra}\]"):
+        msvm_crda_extras.__getattr__(missing)
+    assert not hasattr(msvm_crda_extras, "SVC")
