@@ -611,12 +611,14 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
         loss.smooth(0.01)  # margins start at 0, which must lie on the curved part
     inverse, gradient = _InverseHessian(loss), loss.gradient()
     while idle < (8 if inverse.exact else 200):
-        previous, width, final = loss.value, loss.kappa + 1, loss.kappa == kappa
+        previous, curved = loss.value, loss.curved
+        width, final = loss.kappa + 1, loss.kappa == kappa
         direction = inverse.times(-gradient)
         gain = -_dot(gradient, direction)
         step = loss.line_search(direction, gain) if 0 < gain < math.inf else 0.0
         value = loss.value if final else loss.value_with(kappa)
-        idle = 0 if loss.value < previous * (1 - _ROUNDING) else idle + 1
+        # A step that only brings another margin onto the curved part is not idle.
+        idle = 0 if loss.value < previous * (1 - _ROUNDING) else idle + int(loss.curved <= curved)
 
         if not narrowed and inverse.exact and 0 < step < _SHORT and gain > loss.errors / 100:
             loss.smooth(min(10 * width, MAX_MAGNITUDE) - 1)

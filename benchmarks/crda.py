@@ -1,0 +1,42 @@
+"""CRDA's default search beside the same search in NumPy and in R."""
+
+from functools import partial
+
+import numpy as np
+
+from benchmarks import peers
+from benchmarks.datasets import gaussian, real
+from benchmarks.measure import megabytes, ms, race, row, table, times
+from crda_numba import _stratified_folds, crda
+from tests import naive
+
+
+def search() -> None:
+    with_r = peers.has_r()
+    columns = "ours", "NumPy", "ratio", "R", "ratio", "Gram products", "cverr differs", "memory"
+    table("CRDA's default search", "data", "p x n, G", *columns)
+    for name, (X, y), in_r in [
+        ("khan", real("khan", scaled=False), with_r),
+        ("Gaussian", gaussian(200, 20_000, 10), with_r),
+        ("Gaussian, tall", gaussian(200_000, 50, 5), False),  # R would form an n x n matrix
+        (
+            "nci60, not tuned on",
+            real("nci60", scaled=False),
+            False,
+        ),  # R needs all classes in a fold
+        ("Gaussian, not tuned on", gaussian(120, 50_000, 3, seed=1), False),
+    ]:
+        X = np.ascontiguousarray(X.T)
+        ours, folds = partial(crda, X, y), _stratified_folds(y, 5, 0)
+        result = ours()
+        plain = partial(naive.cverr, X, y, folds, result.kgrid)
+        mine, numpy, gram = race(ours, plain, partial(naive.smaller_gram, X), budget=3)
+        tables, cells = [plain()], ["", ""]
+        if in_r:
+            seconds, cverr = peers.r_search(X, y, folds, result.kgrid)
+            tables, cells = [*tables, cverr], [ms(seconds), times(seconds / mine)]
+        row(
+            name, f"{len(X):,} x {y.size:,}, {y.max() + 1}", ms(mine), ms(numpy), times(numpy / mine),
+            *cells, f"{mine / gram:.1f}", f"{np.abs(np.array(tables) - result.cverr).max():.0e}",
+            megabytes(ours),
+        )  # fmt: skip

@@ -1,0 +1,33 @@
+"""Time the `gensvm` package in its own Python 3.8. A job comes in, and its result goes out, as JSON."""
+
+import json
+import sys
+from time import perf_counter
+
+import numpy as np
+from gensvm import GenSVM, GenSVMGridSearchCV
+
+job = json.load(sys.stdin)
+X, y = np.array(job["X"]), np.array(job["y"])
+
+
+def fit(iterations: int) -> dict:
+    model = GenSVM(max_iter=iterations, random_state=0, **job["options"])
+    start = perf_counter()
+    model.fit(X, y)
+    seconds = perf_counter() - start
+    return {"seconds": seconds, "n_iter": int(model.n_iter_), "V": model.combined_coef_.tolist()}
+
+
+if "grid" in job:
+    search = GenSVMGridSearchCV(job["grid"], cv=5, scoring="accuracy", return_train_score=False)
+    start = perf_counter()
+    search.fit(X, y)
+    result = {"seconds": perf_counter() - start, "score": float(search.best_score_)}
+else:
+    result = min((fit(job["iterations"]) for _ in range(3)), key=lambda run: run["seconds"])
+    if "cap" in job and result["n_iter"] >= job["iterations"]:
+        allowed = int(job["cap"] * result["n_iter"] / result["seconds"])
+        result = fit(allowed)
+        result["capped"] = result["n_iter"] >= allowed
+json.dump(result, sys.stdout)

@@ -1,0 +1,52 @@
+"""The peers that run outside this interpreter: the `gensvm` C library, and CRDA's R code."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.datasets import PEERS
+
+HERE = Path(__file__).parent
+GENSVM = PEERS / "gensvm" / "bin" / "python"
+R_SOURCE = os.environ.get("CRDA_R_SOURCE", "")
+ONE_THREAD = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
+
+
+def has_gensvm() -> bool:
+    if not GENSVM.exists():
+        print("\nMissing: gensvm. Its wheel needs Python 3.8: make gensvm PYTHON38=python3.8")
+    return GENSVM.exists()
+
+
+def has_r() -> bool:
+    found = bool(shutil.which("Rscript")) and Path(R_SOURCE).is_file()
+    if not found:
+        print(
+            "\nMissing: CRDA's R code. Install R, and set CRDA_R_SOURCE to the file "
+            "crda.auxfuns.R of the authors' R package."
+        )
+    return found
+
+
+def gensvm(X: NDArray, y: NDArray, **job: Any) -> dict[str, Any]:
+    """Run a job of gensvm_worker.py."""
+    request = json.dumps({"X": X.tolist(), "y": y.tolist(), **job})
+    command = [GENSVM, "-W", "ignore", HERE / "gensvm_worker.py"]
+    return json.loads(subprocess.check_output(command, input=request, text=True, env=ONE_THREAD))
+
+
+def r_search(X: NDArray, y: NDArray, folds: NDArray, kgrid: NDArray) -> tuple[float, NDArray]:
+    """Return the seconds and the error table of the search over R's CRDA0."""
+    with TemporaryDirectory() as folder:
+        for name, array in {"X": X.T, "y": y + 1, "folds": folds, "kgrid": kgrid}.items():
+            array.astype(float).tofile(Path(folder) / name)
+        command = ["Rscript", HERE / "search.R", R_SOURCE, folder]
+        numbers = subprocess.check_output(command, text=True, env=ONE_THREAD).split()
+    return float(numbers[0]), np.array(numbers[1:], float).reshape(4, -1).T
