@@ -272,8 +272,8 @@ def CRDA0(
     K: int | None = None,
     q: Selector = "inf",
     prior: Any = None,
-    B: ArrayLike | None = None,
-    M: ArrayLike | None = None,
+    B: Any = None,
+    M: Any = None,
     Ind: object = None,
 ) -> CRDA0Result:
     """Classify `Xt` with K features. Nothing is centred or cross-validated.
@@ -538,7 +538,7 @@ class _Data:
             self.Y[places, start:stop] = X[start:stop].T
             work = np.zeros((3, fitted.size, 4, stop - start))
             _add_kurtoses(self.Y, start, fitted, about_mean, work, g2)
-            _split_means(self.Y, start, stop, self.y, self.counts)
+            _split_means(self.Y, start, stop, self.y, self.counts, self.n)
         self.g2 = g2.sum(axis=1) / p  # the mean kurtosis without each fold, and last with all
         self.between = float(self.counts @ np.einsum("gj,gj->g", self.means, self.means))
 
@@ -716,9 +716,9 @@ def _copy_rows(B: Array, rows: Array, out: Array) -> None:
 
 
 @_kernel
-def _split_means(Y: Array, start: int, stop: int, y: Array, counts: Array) -> None:
+def _split_means(Y: Array, start: int, stop: int, y: Array, counts: Array, fitted: int) -> None:
     """Turn the samples in Y[:, start:stop] into residuals, class means and centre; see `_Data`."""
-    n, fitted, features = len(y), counts.sum(), range(np.uintp(start), np.uintp(stop))
+    n, features = len(y), range(np.uintp(start), np.uintp(stop))
     centre = Y[-1]
     for j in features:  # measured from one of its values, a constant feature is exactly zero
         centre[j] = Y[0, j]

@@ -72,6 +72,9 @@ MAX_IM_FEATURES = 5_000
 MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
 MAX_ITER = {"auto": 10_000, "im": 1_000_000}
 
+# The cores that this process may use. joblib's workers lower it through NUMBA_NUM_THREADS.
+_CORES = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+
 # Tolerances
 _ROUNDING = 1e-14  # a relative change below this is noise
 _BREAKDOWN = 1e-6  # a majorization step that raises the loss by this share was not solved
@@ -80,13 +83,13 @@ _TINY = 1e-300  # keeps a base or a divisor positive
 
 # Tuning, which decides speed and memory but not the optimum
 _BLOCK_CELLS = 2**19  # numbers in a block of objects, the unit of work for a thread
-_MIN_TILE, _MAX_TILE = 64, 256  # rows per call to BLAS: worth the call, and within the cache
+_MIN_TILE, _MAX_TILE = 32, 256  # rows per call to BLAS: worth the call, and within the cache
 _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
 _PYTHON_COST = 1e6  # Python's part of an iteration, in multiplications
 _MAX_FACTOR = 5_000  # the order of the largest matrix that "auto" factors
+_SMALL_FACTOR = 700  # the order up to which factoring takes no time beside many blocks' work
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
-_GOLDEN = 40503  # 2^16 / the golden ratio: its multiples pick objects evenly, in no pattern
 _TRIVIAL = 3  # factorizations per iteration's cost, beyond which dual ascent cannot gain
 _PATIENCE = 20  # sweeps in which dual ascent must halve its changes
 _OVERRELAXATION = 1.4  # of dual ascent; anything below 2 converges
@@ -486,8 +489,8 @@ def _fit(
     V = np.zeros(shape) if _absent(seedV) else _coefficients("seedV", seedV, *shape)
 
     # Our threads would only get in the way of BLAS's, which start when a tile is large.
-    serial_blas = sparse.issparse(X) or _MIN_TILE * X.shape[1] * K <= _BLAS_SERIAL
-    threaded = options.n_threads > 1 and serial_blas and _block_count(X, K) >= 4
+    serial_blas = _MIN_TILE * X.shape[1] * K <= _BLAS_SERIAL
+    threaded = options.n_threads > 1 and serial_blas and _block_count(X, K) > 2
     fits = {}
     with ThreadPoolExecutor(options.n_threads) if threaded else nullcontext() as pool:
         design = _Design(X, y, weight, K, pool.map if pool else map)
@@ -572,27 +575,36 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
     the derivatives of the errors in the scores. Sweeps keep the first condition true, and the
     method of multipliers brings about the second, with the intercept as the multiplier.
     """
-    (M, K), n = loss.theta.shape, loss.n
-    parts = [sparse.csr_array(block.Z) for block in loss.blocks]
-    Z = parts[0] if len(parts) == 1 else sparse.vstack(parts, format="csr")
-    rows = Z.indptr.astype(np.uint64), Z.indices.view(f"u{Z.indices.itemsize}"), Z.data
-    y = np.concatenate([block.y for block in loss.blocks])
-    weight = np.concatenate([block.weight for block in loss.blocks])
-    rate = 1 / (4 * loss.lambda_)
+    (block,), (M, K), n = loss.blocks, loss.theta.shape, loss.n
+    Z, rate = block.Z, 1 / (4 * loss.lambda_)
+    rows: tuple[Any, Any]
+    # Each layout of W makes the kernel's inner loop a long one. Unsigned indices are faster.
+    if loss.dense:
+        rows, W, squares = (Z, None), np.zeros((K, M)), _dot(Z, Z)
+    else:
+        csr = Z.indptr.astype(np.uint64), Z.indices.view(f"u{Z.indices.itemsize}"), Z.data
+        rows, W, squares = (None, csr), np.zeros((M, K)), _dot(Z.data, Z.data)
     # The intercept gets 1 / sqrt(n) of a typical object's response: enough to settle in a few
     # sweeps, too little to slow the rest.
-    response = rate * (_dot(Z.data, Z.data) / n - 1) + (loss.kappa + 1) / float(weight.mean())
+    response = rate * (squares / n - 1) + (loss.kappa + 1) / float(block.weight.mean())
     model = loss.p, loss.kappa, rate, 1.5 * response / math.sqrt(n)
-    theta, state, work = np.zeros((M, K)), np.zeros((n, 3, K)), np.empty((4, K))
+    t, state = np.zeros(K), np.zeros((n, 3, K))
+    sweep = partial(_sweep, *rows, block.y, block.weight, model, (t, W, state, np.empty((4, K))))
     shuffle = np.random.default_rng(0).permutation
     target, record, idle = tolerance * loss.value, math.inf, 0
     while idle < _PATIENCE:
-        change = _sweep(rows, shuffle(n), y, weight, model, theta, state, work)
+        change = sweep(shuffle(n))
         record, idle = (change, 0) if change < record / 2 else (record, idle + 1)
         if not change < math.inf:
             return
-        if change <= target or idle == _PATIENCE:
-            loss.place(theta.copy())
+        if change > target and idle < _PATIENCE:
+            support = np.flatnonzero(state[np.arange(n), 0, block.y])
+            for _ in range(3 if support.size < 0.7 * n else 0):  # the others will hardly move
+                sweep(shuffle(support))
+        else:
+            theta = (W.T if loss.dense else W).copy()
+            theta[0] = t
+            loss.place(theta)
             loss.refit_intercept(tolerance / 4)
             excess = loss.excess(loss.gradient(), tolerance)
             yield loss.value, excess <= 1
@@ -685,24 +697,6 @@ class _InverseHessian:
         for step, change, curvature in self.pairs:
             vector += (weights.pop() - _dot(change, vector) / curvature) * step
         return vector
-
-
-def _factor(build: Callable[[], Array], ridge: Array | float) -> Solver:
-    """Return a solver for `build() + diag(ridge)`, of which the upper triangle is read."""
-    for lift in 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0:  # rounding can make the matrix indefinite
-        matrix = build()
-        diagonal = matrix.reshape(-1)[:: len(matrix) + 1]
-        diagonal += ridge + lift * diagonal if lift else ridge
-        L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
-        if not failed:
-            break
-
-    def solve(b: Array) -> Array:
-        if b.ndim == 1:  # several times faster than dpotrs
-            return blas.dtrsv(L, blas.dtrsv(L, b, lower=True), lower=True, trans=1)
-        return np.ascontiguousarray(lapack.dpotrs(L, b, lower=True)[0])
-
-    return solve
 
 
 # ---- The loss and its derivatives ---------------------------------------------------------------
@@ -813,16 +807,40 @@ class _Loss:
         pairs = share * self.curved * (1 if self.p == 1 else 1 + self.curved / self.n / 2)
         return iteration / (order**3 / 7 + pairs * M * (M + 20) + 8 * self.n * K * K)
 
+    def factor(self, build: Callable[[], Array], ridge: Array | float) -> Solver:
+        """Return a solver for `build() + diag(ridge)`, of which the upper triangle is read."""
+        # LAPACK would wake BLAS's threads, which then spin on the cores that ours need.
+        quiet = len(self.blocks) > 2
+        for lift in 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0:  # rounding can make the matrix indefinite
+            matrix = build()
+            diagonal = matrix.reshape(-1)[:: len(matrix) + 1]
+            diagonal += ridge + lift * diagonal if lift else ridge
+            if quiet and len(matrix) <= _SMALL_FACTOR:
+                L, failed = matrix.T, _cholesky(matrix)
+            else:
+                L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
+            if not failed:
+                break
+
+        def solve(b: Array) -> Array:
+            if b.ndim == 1:  # several times faster than dpotrs
+                return blas.dtrsv(L, blas.dtrsv(L, b, lower=True), lower=True, trans=1)
+            x = np.transpose([*map(solve, b.T)]) if quiet else lapack.dpotrs(L, b, lower=True)[0]
+            return np.ascontiguousarray(x)
+
+        return solve
+
     def factor_hessian(self, ridge: Array, share: float) -> Solver:
         """Return a solver for the Hessian. Scores matter up to a shift, so the last is held."""
         M, K = self.theta.shape
 
         def build() -> Array:
             H = self.sum(lambda block: block.hessian(share))
-            _add_ridge(H, ridge)
+            # The penalty falls on the scores less their mean.
+            np.einsum("jaka->jka", H)[...] += self.centring[:, :-1, None] * ridge
             return H.reshape(M * (K - 1), -1)
 
-        solve = _factor(build, 0.0)
+        solve = self.factor(build, 0.0)
         return lambda b: solve(b.T[:-1].ravel()).reshape(K - 1, M).T @ self.centring
 
     @cached_property
@@ -833,11 +851,11 @@ class _Loss:
 
     def factor_average(self, ridge: Array) -> Solver:
         """Return a solver for the Hessian's mean over classes, or if too large, its diagonal."""
-        M, K = self.theta.shape
-        share = 2 / (K - 1)
+        M = len(self.theta)
         if self.dense and M <= _MAX_FACTOR:
-            return _factor(lambda: self.sum(lambda b: b.gram(share * b.D.sum(axis=0))), ridge)
-        diagonal = self.sum(lambda b: (b.Z * b.Z).T @ (share * b.D.sum(axis=0)))
+            share = min(1.0, _SAMPLE * M / self.n)
+            return self.factor(lambda: self.sum(lambda b: b.gram(b.mean_curvature(share))), ridge)
+        diagonal = self.sum(lambda b: (b.Z * b.Z).T @ b.mean_curvature(1.0))
         return partial(np.multiply, 1 / (diagonal + ridge)[:, None])
 
     def majorization_step(self) -> Array:
@@ -845,7 +863,7 @@ class _Loss:
         ridge = np.full(len(self.theta), self.lambda_)
         ridge[0] = 0
         ZAZ = partial(self.sum, lambda b: b.gram(b.majorizer_weights(self.p, self.kappa)))
-        return _factor(ZAZ, ridge)(self.gradient() / -4)
+        return self.factor(ZAZ, ridge)(self.gradient() / -4)
 
     def check_touching(self) -> None:
         """Warn unless the quadratic of each margin touches its error, as the majorizer needs."""
@@ -937,18 +955,25 @@ class _Block:
         n, M = self.Z.shape
         return np.empty((2, M, M)), np.empty((2, _tile(M * M, n), M))
 
-    @cached_property
-    def hessian_space(self) -> Array:
-        return np.empty((len(self.G) - 1, self.Z.shape[1]) * 2)
-
     def hessian(self, share: float) -> Array:
-        H, (n, M) = self.hessian_space, self.Z.shape
-        H.fill(0)
+        n, M = self.Z.shape
+        H = np.zeros((len(self.G) - 1, M) * 2)
+        probed = self.G, self.D, self.work, self.sampled(share)
         size = n if self.dense else _BLOCK_CELLS // M
         for start in range(0, n, size):
             Z = self.Z if self.dense else self.Z[start : start + size].toarray()
-            _add_hessian(Z, start, share, self.y, (self.G, self.D, self.work), H, self.gram_space)
+            _add_hessian(Z, start, self.y, probed, H, self.gram_space)
         return H
+
+    def mean_curvature(self, share: float) -> Array:
+        return self.D.sum(axis=0) * (2 / (len(self.D) - 1)) * self.sampled(share)
+
+    def sampled(self, share: float) -> Array:
+        """Return factors that let a share of the objects stand in for all."""
+        if share == 1:
+            return np.ones(self.y.size)
+        # Multiples of the golden ratio pick evenly, yet in no pattern that the data could have.
+        return ((np.arange(self.y.size) * 40503) & 0xFFFF < share * 0x10000) / share
 
     def majorizer_weights(self, p: float, kappa: float) -> Array:
         """Return the paper's A: the majorizer's curvature in each object's mapped position."""
@@ -973,14 +998,12 @@ class _Design:
 
         def block(index: int) -> _Block:
             rows = slice(index * n // count, (index + 1) * n // count)
-            part = X[rows] if count > 1 else X
             if sparse.issparse(X):
-                ones = sparse.csr_array(np.ones((part.shape[0], 1)))
-                Z = sparse.hstack([ones, part], format="csr")
+                Z = sparse.hstack([sparse.csr_array(np.ones((n, 1))), X], format="csr")
             else:
-                Z = np.empty((len(part), X.shape[1] + 1))
+                Z = np.empty((rows.stop - rows.start, X.shape[1] + 1))
                 Z[:, 0] = 1
-                np.subtract(part, shift, out=Z[:, 1:])
+                np.subtract(X[rows], shift, out=Z[:, 1:])
             return _Block(Z, y[rows], weight[rows], K)
 
         self.blocks = list(each(block, range(count)))
@@ -1034,14 +1057,17 @@ def _sparse_space(X: Matrix) -> tuple[Matrix, Any, Array, list[Matrix]]:
 
 def _block_count(X: Matrix, K: int) -> int:
     """Say how many blocks to make, each large beside the gradient or Hessian that it returns."""
-    n, order = X.shape[0], X.shape[1] * K
-    cells = max(_BLOCK_CELLS, 8 * order, 4 * min(order, _MAX_FACTOR) ** 2)
-    return min(n, 1 + (X.size + 4 * n * K) // cells)
+    n, m = X.shape
+    if sparse.issparse(X) or m + 1 >= n:  # dual ascent takes the objects in any order
+        return 1
+    order = (m + 1) * (K - 1 if (m + 1) * (K - 1) <= _MAX_FACTOR else 1)
+    return 1 + n * (m + 4 * K) // max(_BLOCK_CELLS, 4 * order**2, 4 * m * K)
 
 
 def _tile(cost: int, n: int) -> int:
     """Say how many of n rows, at `cost` multiplications each, to give BLAS at once."""
-    return min(n, max(_MIN_TILE, min(_MAX_TILE, _BLAS_SERIAL // cost)))
+    serial = _BLAS_SERIAL // cost
+    return min(n, _MAX_TILE, serial if serial >= _MIN_TILE else n)
 
 
 # ---- Kernels ------------------------------------------------------------------------------------
@@ -1263,11 +1289,9 @@ def _gram(Z: Array, weight: Array, total: Array, work: Array) -> None:
 
 
 @_kernel
-def _add_hessian(
-    Z: Array, start: int, share: float, y: Array, probed: Arrays, H: Array, space: Arrays
-) -> None:
-    """Add a share of the objects from `start` on to H's upper blocks, by pairs of classes."""
-    (G, D, work), (gram, tile) = probed, space
+def _add_hessian(Z: Array, start: int, y: Array, probed: Arrays, H: Array, space: Arrays) -> None:
+    """Add the objects from `start` on to H's upper blocks: one Gram matrix per pair of classes."""
+    (G, D, work, factor), (gram, tile) = probed, space
     K, (n, M) = len(G), Z.shape
     c, weight = work[1], work[2]
     for j in range(K - 1):
@@ -1275,8 +1299,7 @@ def _add_hessian(
             for row in range(n):
                 i = np.uintp(start + row)
                 own = D[k, i] * (y[i] == j) + D[j, i] * (y[i] == k)
-                chosen = (row * _GOLDEN) & 0xFFFF < share * 0x10000
-                weight[row] = chosen / share * (own + c[i] * G[j, i] * G[k, i])
+                weight[row] = factor[i] * (own + c[i] * G[j, i] * G[k, i])
             _gram(Z, weight, gram, tile)
             for a in range(M):
                 for b in range(M):
@@ -1287,48 +1310,71 @@ def _add_hessian(
 
 
 @_kernel
-def _add_ridge(H: Array, ridge: Array) -> None:
-    """Add the penalty, which falls on the scores less their mean."""
-    for j in range(len(H)):
-        for k in range(j, len(H)):
-            for a in range(len(ridge)):
-                H[j, a, k, a] += ridge[a] * ((j == k) - 1 / (len(H) + 1))
+def _cholesky(A: Array) -> bool:
+    """Overwrite A's upper triangle with R, where R' R = A; return whether that failed."""
+    for i in range(len(A)):
+        for k in range(i):
+            above = A[k, i]
+            for j in range(np.uintp(i), np.uintp(len(A))):
+                A[i, j] -= above * A[k, j]
+        if not A[i, i] > 0:
+            return True
+        root = math.sqrt(A[i, i])
+        for j in range(i, len(A)):
+            A[i, j] /= root
+    return False
 
 
 @_kernel
 def _sweep(
-    rows: Arrays, order: Array, y: Array, weight: Array, model: tuple[float, ...],
-    theta: Array, state: Array, work: Array,
+    Z: Array | None, csr: Arrays | None, y: Array, weight: Array, model: tuple[float, ...],
+    solution: Arrays, order: Array,
 ) -> float:  # fmt: skip
-    """Settle each row of the CSR matrix Z once, moving theta; return the size of the changes."""
-    starts, columns, values = rows
-    p, kappa, rate, rate_t = model
-    K, change = theta.shape[1], 0.0
-    scores, move = work[0], work[1]
+    """Settle some objects in turn, moving t and W with them; return the size of the changes.
+
+    The objects are the rows of a dense Z, with W as K x (m+1), or of `csr`, with W as (m+1) x K.
+    """
+    (p, kappa, rate, rate_t), (t, W, state, work) = model, solution
+    K, change, scores, move = len(t), 0.0, work[0], work[1]
     for i in order:
-        first, end = starts[i] + np.uint64(1), starts[i + 1]  # after the column of ones
-        reach = rate_t  # how far this object's G moves its own scores
+        squares = 0.0
         for k in range(K):
-            scores[k], move[k] = theta[0, k], state[i, 0, k]
-        for entry in range(first, end):
-            x, j = values[entry], columns[entry]
-            reach += rate * x * x
+            scores[k], move[k] = t[k], state[i, 0, k]
+        if Z is not None:
             for k in range(K):
-                scores[k] += x * theta[j, k]
+                score = squares = 0.0
+                for j in range(1, Z.shape[1]):
+                    score, squares = score + Z[i, j] * W[k, j], squares + Z[i, j] * Z[i, j]
+                scores[k] += score
+        if csr is not None:
+            for entry in range(csr[0][i] + np.uint64(1), csr[0][i + 1]):
+                j, x = csr[1][entry], csr[2][entry]
+                squares += x * x
+                for k in range(K):
+                    scores[k] += x * W[j, k]
+        reach = rate_t + rate * squares  # how far this object's G moves its own scores
         _settle(state[i], y[i], weight[i], reach / _OVERRELAXATION, p, kappa, work)
         size = 0.0
         for k in range(K):
             move[k] -= state[i, 0, k]
             size += move[k] * move[k]
-            theta[0, k] += rate_t * move[k]
-        change += (reach - rate_t) * size
-        for entry in range(first, end if size else first):
-            x, j = rate * values[entry], columns[entry]
+            t[k] += rate_t * move[k]
+        change += rate * squares * size
+        if size == 0:
+            continue
+        if Z is not None:
             for k in range(K):
-                theta[j, k] += x * move[k]
+                step = rate * move[k]
+                for j in range(1, Z.shape[1] if step else 1):
+                    W[k, j] += step * Z[i, j]
+        if csr is not None:
+            for entry in range(csr[0][i] + np.uint64(1), csr[0][i + 1]):
+                j, x = csr[1][entry], rate * csr[2][entry]
+                for k in range(K):
+                    W[j, k] += x * move[k]
     for i in range(len(state)):  # the step of the method of multipliers
         for k in range(K):
-            theta[0, k] -= rate_t * state[i, 0, k]
+            t[k] -= rate_t * state[i, 0, k]
     return change
 
 
@@ -1571,7 +1617,7 @@ def _step_data(Z: Any, y: Any, rho: Any, V: Any) -> tuple[Matrix, Array, Array, 
     y = _positions(y, V.shape[1] + 1)
     if ((Z[:, [0]].toarray() if sparse.issparse(Z) else Z[:, 0]) != 1).any():
         raise ValueError("Z must be [1 X]; put a column of ones before the features")
-    return Z if sparse.issparse(Z) else np.require(Z, float, "CAW"), y, weight, V
+    return Z if sparse.issparse(Z) else np.require(Z, float, ("C", "A", "W")), y, weight, V
 
 
 def _shape(p: Any, kappa: Any) -> tuple[float, float]:
@@ -1602,7 +1648,7 @@ def _options(
         _scalar("epsilon", epsilon, lambda x: x >= 0, "finite and at least 0"),
         solver,
         MAX_ITER[solver] if max_iter is None else _count("max_iter", max_iter, 0),
-        numba.config.NUMBA_NUM_THREADS if n_threads is None else _count("n_threads", n_threads, 1),
+        _CORES if n_threads is None else _count("n_threads", n_threads, 1),
         bool(verbose),
         bool(debug),
     )

@@ -36,7 +36,8 @@ def search() -> None:
             seconds, cverr = peers.r_search(X, y, folds, result.kgrid)
             tables, cells = [*tables, cverr], [ms(seconds), times(seconds / mine)]
         row(
-            name, f"{len(X):,} x {y.size:,}, {y.max() + 1}", ms(mine), ms(numpy), times(numpy / mine),
-            *cells, f"{mine / gram:.1f}", f"{np.abs(np.array(tables) - result.cverr).max():.0e}",
+            name, f"{len(X):,} x {y.size:,}, {y.max() + 1}", ms(mine), ms(numpy),
+            times(numpy / mine), *cells, f"{mine / gram:.1f}",
+            f"{np.abs(np.array(tables) - result.cverr).max():.0e}",
             megabytes(ours),
         )  # fmt: skip

@@ -1,6 +1,7 @@
 """The estimators beside the calls that they wrap, and beside their peers."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from sklearn.model_selection import GridSearchCV, train_test_split
@@ -26,10 +27,11 @@ def overhead() -> None:
         "same labels",
         "memory",
     )
-    for model, call, layout in [
+    cases: list[tuple[Any, Any, Any]] = [
         (MSVMClassifier(n_threads=1), partial(msvm_fit, X, y, lambda_=1e-5, n_threads=1), X),
         (CRDAClassifier(), partial(crda, X.T, y), X.T),
-    ]:
+    ]
+    for model, call, layout in cases:
         fit = partial(model.fit, X, y)
         wrapped, bare = race(fit, call, budget=2)
         same = np.mean(model.predict(X) == call().predict(layout))

@@ -1,4 +1,4 @@
-"""Time the `gensvm` package in its own Python 3.8. A job comes in, and its result goes out, as JSON."""
+"""Time `gensvm` in its own Python 3.8. A job comes in and a result goes out as JSON."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ def fit(iterations: int) -> dict:
 
 
 if "grid" in job:
-    search = GenSVMGridSearchCV(job["grid"], cv=5, scoring="accuracy", return_train_score=False)
+    search = GenSVMGridSearchCV(job["grid"], cv=5, scoring=["accuracy"], refit="accuracy")
     start = perf_counter()
     search.fit(X, y)
     result = {"seconds": perf_counter() - start, "score": float(search.best_score_)}

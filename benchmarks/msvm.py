@@ -1,6 +1,7 @@
 """GenSVM beside LinearSVC and the authors' C library."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from sklearn.svm import LinearSVC
@@ -12,8 +13,10 @@ from msvm_numba import msvm_fit
 from tests import naive
 
 
-def fitter(data: Data, setting: tuple[float, float, float], **more: object) -> partial:
-    options = dict(zip(("p", "kappa", "lambda_"), setting, strict=True)) | {"n_threads": 1} | more
+def fitter(data: Data, setting: tuple[float, float, float], **more: Any) -> partial:
+    options: Any = (
+        dict(zip(("p", "kappa", "lambda_"), setting, strict=True)) | {"n_threads": 1} | more
+    )
     return partial(msvm_fit, *data, **options)
 
 

@@ -38,7 +38,7 @@ def has_r() -> bool:
 def gensvm(X: NDArray, y: NDArray, **job: Any) -> dict[str, Any]:
     """Run a job of gensvm_worker.py."""
     request = json.dumps({"X": X.tolist(), "y": y.tolist(), **job})
-    command = [GENSVM, "-W", "ignore", HERE / "gensvm_worker.py"]
+    command: list[Any] = [GENSVM, "-W", "ignore", HERE / "gensvm_worker.py"]
     return json.loads(subprocess.check_output(command, input=request, text=True, env=ONE_THREAD))
 
 
@@ -47,6 +47,6 @@ def r_search(X: NDArray, y: NDArray, folds: NDArray, kgrid: NDArray) -> tuple[fl
     with TemporaryDirectory() as folder:
         for name, array in {"X": X.T, "y": y + 1, "folds": folds, "kgrid": kgrid}.items():
             array.astype(float).tofile(Path(folder) / name)
-        command = ["Rscript", HERE / "search.R", R_SOURCE, folder]
+        command: list[Any] = ["Rscript", HERE / "search.R", R_SOURCE, folder]
         numbers = subprocess.check_output(command, text=True, env=ONE_THREAD).split()
     return float(numbers[0]), np.array(numbers[1:], float).reshape(4, -1).T

@@ -114,7 +114,7 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
                 bar.update(len(found))
 
         self.cv_results_, self.n_splits_ = _results(grid, outcomes), len(splits)
-        winners = np.flatnonzero(self.cv_results_["rank_test_score"] == 1)
+        winners = np.flatnonzero(self.cv_results_["rank_test_score"] == 1).tolist()
         self.best_index_ = int(
             min(winners, key=lambda i: (-candidates[i].lmd, _path(candidates[i])))
         )

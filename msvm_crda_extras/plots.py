@@ -1,4 +1,4 @@
-"""Plots of fitted models. Each takes a module's result or a fitted estimator, and returns the Axes."""
+"""Plots. Each takes a module's result or a fitted estimator, and returns the Axes."""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -52,7 +52,7 @@ def simplex(fit: Any, X: Any, y: ArrayLike, *, ax: Axes | None = None) -> Axes:
     else:
         ax.set_aspect("equal")
 
-    handles = []
+    handles: list[Any] = []
     for members, colour, marker in zip(own.T, _COLOURS, _MARKERS, strict=False):
         style: dict[str, Any] = {"marker": marker, "s": 22, "edgecolors": colour, "linewidths": 0.8}
         handles.append(ax.scatter(*points[members & ~support].T, facecolors="white", **style))

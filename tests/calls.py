@@ -13,7 +13,7 @@ from tests.strategies import blobs
 
 
 def clean():
-    """Return arguments whose tables hold whole numbers up to 255, so that any type can hold them."""
+    """Return arguments whose tables hold whole numbers up to 255, which any type can hold."""
     X, y = blobs(24, 4, 3)
     X, rng = np.round((X - X.min()) / np.ptp(X) * 255), np.random.default_rng(0)
     return {

@@ -61,7 +61,7 @@ def test_folds_are_stratified_and_seeded():
     folds = crda_numba._stratified_folds(y, 5, 0)
     assert np.ptp(np.bincount(folds)) <= 1
     assert np.ptp(pd.crosstab(folds, y).to_numpy(), axis=0).max() <= 1
-    assert_array_equal(crda(X, y).cverr, crda(X, y, folds=list("abcde"[f] for f in folds)).cverr)
+    assert_array_equal(crda(X, y).cverr, crda(X, y, folds=["abcde"[f] for f in folds]).cverr)
     assert not np.array_equal(crda(X, y).cverr, crda(X, y, random_state=1).cverr)
     assert_allclose(crda(X, y, nfolds=99).cverr, crda(X, y, folds=np.arange(y.size)).cverr)
 

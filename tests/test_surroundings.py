@@ -98,7 +98,8 @@ def test_ctrl_c_ends_a_long_fit():
 import signal, msvm_numba
 from tests.strategies import blobs
 signal.signal(signal.SIGINT, signal.default_int_handler)
-msvm_numba.msvm_fit(*blobs(60_000, 20), lambda_=1e-9, kappa=-0.99, epsilon=0, solver="im", verbose=True)
+X, y = blobs(60_000, 20)
+msvm_numba.msvm_fit(X, y, lambda_=1e-9, kappa=-0.99, epsilon=0, solver="im", verbose=True)
 """
     process = start(code, PYTHONUNBUFFERED="1")
     process.stdout.readline()
