@@ -20,6 +20,6 @@ print(f"        fitted in {timeit(fit_svm, number=1) * 1e3:.1f} ms\n")
 
 fit_crda = partial(crda, X.T, y, Xt.T)  # CRDA takes features x samples, as in R
 result = fit_crda()
-print(f"CRDA    {(result.yhat != yt).sum()} test errors of {len(yt)}")
+print(f"CRDA    {(yt != result.yhat).sum()} test errors of {len(yt)}")
 print(f"        keeps {result.K} genes; the first ten (0-based): {result.features[:10].tolist()}")
 print(f"        cross-validated and fitted in {timeit(fit_crda, number=1) * 1e3:.1f} ms")
