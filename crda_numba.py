@@ -57,7 +57,7 @@ MAX_CLASSES = 1_000
 MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
 
 # Tolerances
-_TIE = 1e-12  # error rates this close are equal
+_TIE = 1e-12  # error rates, and relative to their size, fitted lengths and scores, this close tie
 _CANCELLED = 1e-4  # a fold left with less of the shared variance than this is fitted on its own
 _NOISE = 1e-28  # variance within classes below this share of the total is rounding
 _UNDERFLOW = 1e-290  # a sum of squares below this has lost digits
@@ -151,7 +151,8 @@ class CRDA0Result:
             )
         if not np.isfinite(scores).all():
             raise ValueError("Xt has values so large that the scores overflow; rescale it")
-        return scores
+        top = scores.max(axis=1, keepdims=True)
+        return np.where(top - scores <= _TIE * np.abs(top), top, scores)
 
     def _with_yhat(self, Xt: Array | None) -> Any:
         if Xt is None:
@@ -258,11 +259,12 @@ def crda(
         fits = _fit_folds(data, al, centerX)
         cverr = np.mean([_error_rates(fit, prior, grid, selectors) for fit in fits], axis=0)
         row, column = _choose(cverr, grid >= core)
-    muX = data.centre.copy() if centerX else np.zeros(p)
-    Ind = _ranking(lengths[column])
-    model = None, Bt.T, data.class_means(centerX), int(grid[row]), Ind
-    outcome = selectors[column], regparam, grid, selectors, cverr
-    return CRDAResult(*model, muX, prior, classes, names, *outcome)._with_yhat(Xt)
+    return CRDAResult(
+        yhat=None, B=Bt.T, M=data.class_means(centerX), K=int(grid[row]),
+        Ind=_ranking(lengths[column]), muX=data.centre.copy() if centerX else np.zeros(p),
+        prior=prior, classes=classes, feature_names=names, q=selectors[column],
+        regparam=regparam, kgrid=grid, selectors=selectors, cverr=cverr,
+    )._with_yhat(Xt)  # fmt: skip
 
 
 def CRDA0(
@@ -295,11 +297,13 @@ def CRDA0(
     """
     if (B is None) != (M is None):
         raise ValueError("B and M must be given together; pass both or neither")
+    if B is None and X is None:
+        raise ValueError("X can be None only if B and M are given")
     if B is None:
         names, X, classes, y = _training(X, y)
         p = len(X)
     else:
-        names, (classes, y) = _names(X), _classes(y)
+        names, (classes, y) = _names(B if X is None else X), _labels(y)
         B = _matrix("B", B, len(names) if names is not None else None, classes.size)
         M, p = _matrix("M", M, *B.shape), len(B)
     Xt = None if Xt is None else _test_table(Xt, p, names)
@@ -307,7 +311,7 @@ def CRDA0(
     prior = _prior("estimated" if prior is None else prior, classes, y)
     if B is None:
         B, M, _ = _coefficients(X, y, classes.size, None)
-    model = CRDA0Result(None, B, M, *_select(B, K, q), np.zeros(p), prior, classes, names)
+    model = CRDA0Result(None, B, M, *_select(B, K, q, _TIE), np.zeros(p), prior, classes, names)
     return model._with_yhat(Xt)
 
 
@@ -361,7 +365,7 @@ def hard_threshold(
     B, q = _matrix("B", B), _selector(q)
     if q == "var" and B.shape[1] < 2:
         raise ValueError("q='var' needs a B with at least two columns; use another q")
-    K, ranking = _select(B, None if K is None else _count("K", K, 1), q)
+    K, ranking = _select(B, None if K is None else _count("K", K, 1), q, 0.0)
     kept = np.zeros_like(B)
     _copy_rows(B, ranking[:K], kept)
     return Thresholded(kept, K, ranking)
@@ -396,13 +400,13 @@ def _coefficients(X: Any, y: Array, G: int, al: float | None) -> tuple[Array, Ar
 # ---- Ranking features ---------------------------------------------------------------------------
 
 
-def _select(B: Array, K: int | None, q: Selector) -> tuple[int, Array]:
+def _select(B: Array, K: int | None, q: Selector, tie: float) -> tuple[int, Array]:
     lengths = _lengths(np.ascontiguousarray(B.T), (q,))[0]
-    return _default_K(lengths) if K is None else min(K, len(B)), _ranking(lengths)
+    return _default_K(lengths) if K is None else min(K, len(B)), _ranking(lengths, tie)
 
 
 def _lengths(Bt: Array, selectors: tuple[Selector, ...]) -> Array:
-    """Return the lengths of B's rows, given B', as selectors x features and up to a factor."""
+    """Given B', return its rows' lengths up to a factor, for one selector or all `SELECTORS`."""
     q = selectors[0]
     if q not in SELECTORS:
         sizes = np.sort(np.abs(Bt), axis=0)  # sorted, so that the same entries give the same sum
@@ -419,11 +423,14 @@ def _default_K(lengths: Array) -> int:
     return max(1, int(np.count_nonzero(excess > excess.sum() / excess.size)))
 
 
-def _ranking(lengths: Array) -> Array:
-    """Order features from longest to shortest, with equal lengths in their given order."""
+def _ranking(lengths: Array, tie: float = _TIE) -> Array:
+    """Order features from longest to shortest, with lengths that tie in their given order.
+
+    Discrete data and duplicates give many equal lengths, which rounding must not reorder.
+    """
     order = np.argsort(-lengths)  # many times faster than a stable sort, but ties need mending
     ranked = lengths[order]
-    drops = ranked[1:] != ranked[:-1]
+    drops = ranked[1:] < ranked[:-1] * (1 - tie)
     if drops.all():
         return order
     run = np.concatenate([[0], drops.cumsum()]) * order.size
@@ -831,11 +838,13 @@ def _count_errors(
                     for i in range(size):
                         scores[g, i] += product[g, i] - offset
             for i in range(size):
-                top[i], best[i] = -math.inf, 0
-            for g in range(len(Bt)):
+                top[i], best[i] = scores[0, i], classes[0]
+            for g in range(1, len(Bt)):
                 label = float(classes[g])
-                for i in range(size):  # labels rise, so this keeps the first of the highest
-                    best[i] = max(best[i], label * (scores[g, i] > top[i]))
+                for i in range(size):
+                    # Labels rise, so this takes the new leader's without a branch, and vectorises.
+                    leads = scores[g, i] > top[i] + _TIE * abs(top[i])
+                    best[i] = max(best[i], label * leads)
                     top[i] = max(top[i], scores[g, i])
             wrong = 0
             for i in range(size):
@@ -897,7 +906,7 @@ def _numbers(name: str, value: Any) -> Array:
 
 def _flat(name: str, array: Array, size: int | None = None) -> Array:
     if array.size != max(array.shape, default=1) and array.size:
-        hint = " (for one-hot labels, pass y.argmax(axis=1))" * (name == "y")
+        hint = " (for one-hot labels, take the argmax over the classes)" * (name == "y")
         raise ValueError(f"{name} must be a vector, but has shape {array.shape}{hint}")
     if size is not None and array.size != size:
         raise ValueError(f"{name} has {array.size} entries, but {size} are needed")
@@ -909,15 +918,17 @@ def _vector(name: str, value: Any, size: int | None = None) -> Array:
 
 
 def _scalar(name: str, value: Any, allowed: Callable[[float], bool], rule: str) -> float:
+    if value is None:
+        raise TypeError(f"{name} must be {rule}, not None")
     number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1).item()
     if not (abs(number) <= MAX_MAGNITUDE and allowed(float(number))):
         raise ValueError(f"{name} must be {rule}, not {number}")
     return float(number)
 
 
-def _count(name: str, value: Any, least: int, most: float = math.inf) -> int:
-    rule = f"a whole number from {least} " + (f"to {most}" if most < math.inf else "up")
-    return int(_scalar(name, value, lambda x: least <= x <= most and x.is_integer(), rule))
+def _count(name: str, value: Any, least: int) -> int:
+    rule = f"a whole number from {least} up"
+    return int(_scalar(name, value, lambda x: x >= least and x.is_integer(), rule))
 
 
 def _labels(y: Any) -> tuple[Array, Array]:
@@ -932,14 +943,9 @@ def _labels(y: Any) -> tuple[Array, Array]:
         raise ValueError(
             f"y has {classes.size} classes, but the limit is {MAX_CLASSES}; are they sample ids?"
         )
-    return classes, classes.searchsorted(y)
-
-
-def _classes(y: Any) -> tuple[Array, Array]:
-    classes, y = _labels(y)
     if classes.size < 2:
         raise ValueError(f"y has only one class ({classes[0]}); at least two are needed")
-    return classes, y
+    return classes, classes.searchsorted(y)
 
 
 def _flag(name: str, value: Any) -> bool:
@@ -956,7 +962,7 @@ def _selector(q: Any, more: str = "") -> Selector:
         if q not in SELECTORS:
             raise ValueError(f"q must be {rule}, not {q!r}")
         return q
-    if _flat("q", _real("q", q), 1)[0] == math.inf:
+    if q is not None and _flat("q", _real("q", q), 1)[0] == math.inf:
         return "inf"
     q = _scalar("q", q, lambda x: x >= 1, rule)
     return int(q) if q in SELECTORS else q
@@ -982,7 +988,7 @@ def _prior(prior: Any, classes: Array, y: Array) -> Array:
 def _given_grid(kgrid: Any, p: int) -> Array:
     grid = _vector("kgrid", kgrid)
     if not grid.size or grid.min() < 1 or (grid % 1).any():
-        raise ValueError("kgrid must hold one or more whole numbers from 1 up")
+        raise ValueError("kgrid, the values of K, must hold one or more whole numbers from 1 up")
     return np.unique(grid.clip(1, p)).astype(int)
 
 
@@ -1011,7 +1017,7 @@ def _table(name: str, X: Any) -> Array:
 
 def _training(X: Any, y: Any) -> tuple[Array | None, Array, Array, Array]:
     """Return the feature names, X, the classes and the labels' positions among them."""
-    names, X, (classes, y) = _names(X), _table("X", X), _classes(y)
+    names, X, (classes, y) = _names(X), _table("X", X), _labels(y)
     if X.shape[1] != y.size:
         raise ValueError(
             f"X has shape {X.shape} and y has shape {y.shape}; X must be features x samples, "
@@ -1020,7 +1026,7 @@ def _training(X: Any, y: Any) -> tuple[Array | None, Array, Array, Array]:
     return names, X, classes, y
 
 
-def _test_table(Xt: Any, p: int, expected: Array | None) -> Array:
+def _test_table(Xt: Any, p: int, expected: Any) -> Array:
     names, Xt = None if expected is None else _names(Xt), _numbers("Xt", Xt)
     Xt = Xt.reshape((-1, 1) if Xt.size else (p, 0)) if Xt.ndim < 2 else Xt
     if Xt.shape[:-1] != (p,):
@@ -1028,11 +1034,12 @@ def _test_table(Xt: Any, p: int, expected: Array | None) -> Array:
             f"Xt has shape {Xt.shape}, but the model has {p} features; "
             "Xt must be features x samples (pass Xt.T if it is the other way round)"
         )
-    if names is not None and expected is not None and (differ := names != expected).any():
-        raise ValueError(
-            f"Xt has feature {names[differ][0]!r} where the training data had "
-            f"{expected[differ][0]!r}; pass the same features in the same order"
-        )
+    for found, wanted in zip(names, expected, strict=True) if names is not None else ():
+        if str(found) != str(wanted):  # as text, since a missing name equals nothing
+            raise ValueError(
+                f"Xt has feature {found!r} where the training data had {wanted!r}; "
+                "pass the same features in the same order"
+            )
     return Xt
 
 

@@ -1489,7 +1489,7 @@ def _numbers(name: str, value: Any) -> Array:
 
 def _flat(name: str, array: Array, size: int | None = None) -> Array:
     if array.size != max(array.shape, default=1) and array.size:
-        hint = " (for one-hot labels, pass y.argmax(axis=1))" * (name == "y")
+        hint = " (for one-hot labels, take the argmax over the classes)" * (name == "y")
         raise ValueError(f"{name} must be a vector, but has shape {array.shape}{hint}")
     if size is not None and array.size != size:
         raise ValueError(f"{name} has {array.size} entries, but {size} are needed")
@@ -1501,6 +1501,8 @@ def _vector(name: str, value: Any, size: int | None = None) -> Array:
 
 
 def _scalar(name: str, value: Any, allowed: Callable[[float], bool], rule: str) -> float:
+    if value is None:
+        raise TypeError(f"{name} must be {rule}, not None")
     number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1).item()
     if not (abs(number) <= MAX_MAGNITUDE and allowed(float(number))):
         raise ValueError(f"{name} must be {rule}, not {number}")
@@ -1535,7 +1537,7 @@ def _check_names(X: Any, expected: Array | None) -> None:
     if expected is not None:
         names = X.index if hasattr(X, "to_frame") else getattr(X, "columns", ())
         for found, wanted in zip(names, expected, strict=False):
-            if found != wanted:
+            if str(found) != str(wanted):  # as text, since a missing name equals nothing
                 raise ValueError(
                     f"X (shape {X.shape}) has feature {found!r} where the training data had "
                     f"{wanted!r}; pass the same {len(expected)} features as columns, in the same "

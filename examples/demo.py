@@ -18,8 +18,8 @@ print(f"GenSVM  {(fit.predict(Xt) != yt).sum()} test errors of {len(yt)}")
 print(f"        loss {fit.loss:.6f}, {fit.support.sum()} support vectors")
 print(f"        fitted in {timeit(fit_svm, number=1) * 1e3:.1f} ms\n")
 
-fit_crda = partial(crda, X.T, y, Xt.T)  # CRDA takes features x samples, as in R
+fit_crda = partial(crda, X.T, y)  # CRDA takes features x samples, as in R
 result = fit_crda()
-print(f"CRDA    {(yt != result.yhat).sum()} test errors of {len(yt)}")
+print(f"CRDA    {(result.predict(Xt.T) != yt).sum()} test errors of {len(yt)}")
 print(f"        keeps {result.K} genes; the first ten (0-based): {result.features[:10].tolist()}")
 print(f"        cross-validated and fitted in {timeit(fit_crda, number=1) * 1e3:.1f} ms")

@@ -9,45 +9,49 @@ from sklearn.utils import check_array, check_consistent_length, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from msvm_numba import fix_labels
+from msvm_numba import _array, _check_names, _names
 
 Array = NDArray[Any]
 
 
-def _unmasked(name: str, value: Any) -> Any:
+def unmasked(name: str, value: Any) -> Any:
     """Refuse a mask, which scikit-learn would drop, and accept np.matrix, which it would refuse."""
     if np.ma.is_masked(value):
         raise ValueError(f"{name} has missing (masked) values; drop or impute them")
     return np.asarray(value) if isinstance(value, np.matrix) else value
 
 
-def _vector(name: str, value: Any) -> Any:
-    value = _unmasked(name, value)
-    return value[0] if isinstance(value, np.ndarray) and value.shape == (1, value.size) else value
+def _vector(name: str, value: Any) -> Array:
+    """Convert as the modules do. scikit-learn would read ["a", nan] as text, and Int64 as float."""
+    array = _array(name, value)
+    return array[0] if array.shape == (1, array.size) else array
 
 
 def training_data(estimator: BaseEstimator, X: Any, y: Any, sparse: bool) -> tuple[Any, Array]:
     """Check X and y, and note the features on the estimator."""
-    X, labels = validate_data(
-        estimator,
-        _unmasked("X", X),
-        _vector("y", y),
-        accept_sparse=sparse and "csr",
-        ensure_min_samples=2,
-    )
-    check_classification_targets(labels)
-    if isinstance(y, list | tuple):
-        fix_labels(y)  # refuses ["a", nan], which NumPy has read as ["a", "nan"]
-    return X, labels
+    y = y if y is None else _vector("y", y)
+    if (
+        y is not None
+        and len(shape := getattr(X, "shape", ())) == 2
+        and shape[0] != y.size == shape[1]
+    ):
+        raise ValueError(
+            f"X has shape {shape} and y {y.shape}; X must be samples x features (pass X.T)"
+        )
+    estimator._columns = _names(X)  # scikit-learn notes only names that are strings
+    options = {"accept_sparse": sparse and "csr", "ensure_min_samples": 2}
+    X, y = validate_data(estimator, unmasked("X", X), y, **options)
+    check_classification_targets(y)
+    return X, y
 
 
 def test_data(estimator: BaseEstimator, X: Any, sparse: bool) -> Any:
     """Check that the estimator is fitted, and that X has its features."""
     check_is_fitted(estimator)
-    X = _unmasked("X", X)
-    return validate_data(
-        estimator, X, accept_sparse=sparse and "csr", reset=False, ensure_min_samples=0
-    )
+    options = {"accept_sparse": sparse and "csr", "ensure_min_samples": 0}
+    table = validate_data(estimator, unmasked("X", X), reset=False, **options)
+    _check_names(X, estimator._columns)
+    return table
 
 
 def weights(sample_weight: Any, y: Array) -> Array:

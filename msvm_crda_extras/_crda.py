@@ -12,7 +12,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from crda_numba import crda
 
-from ._common import Array, contrast, decision, test_data, training_data
+from ._common import Array, contrast, decision, test_data, training_data, unmasked
 
 
 class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
@@ -92,6 +92,11 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
         """Return class probabilities. They are overconfident if features outnumber samples."""
         X = test_data(self, X, sparse=False)
         return self.result_.predict_proba(X.T)
+
+    def transform(self, X: Any) -> Any:
+        """Return the features kept, in their order in X."""
+        test_data(self, X, sparse=False)
+        return super().transform(unmasked("X", X))
 
     @property
     def coef_(self) -> Array:

@@ -33,13 +33,11 @@ class KernelFactor:
                 f"X has {rows.size} samples, but the limit with a kernel is {MAX_KERNEL_SAMPLES}. "
                 "Put sklearn.kernel_approximation.Nystroem before a linear MSVMClassifier instead."
             )
-        if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
-            raise ValueError(f"A precomputed kernel matrix X must be square, not {X.shape}")
-        X = (sparse.csr_array(X) if sparse.issparse(X) else X)[rows].astype(float)
+        X = _floats(X)[rows]
         if self.gamma in ("scale", "auto"):
             self.gamma = 1 / X.shape[1] / (_variance(X, w) if self.gamma == "scale" else 1)
         # Distances come from inner products, which lose their digits far from the origin.
-        self.origin = X[0].copy() if self.kernel == "rbf" and not sparse.issparse(X) else None
+        self.origin = _origin(X) if self.kernel == "rbf" else None
         self.landmarks = rows if self.kernel == "precomputed" else self._moved(X)
         matrix = self._against_landmarks(X)
         definite = self.kernel == "rbf" or (self.kernel == "poly" and self.coef0 >= 0)
@@ -57,9 +55,10 @@ class KernelFactor:
         return self.factor * values[kept]
 
     def _cholesky(self, matrix: Array) -> Array:
-        """Give the eigenfactor up to a rotation, which the model ignores, at a tenth of the cost.
+        """Factor a definite kernel matrix at a tenth of an eigendecomposition's cost.
 
-        Pivoting stops once what is left, summed over samples, is within the eigenvalue cutoff.
+        The model is the same for every factor of one matrix. Pivoting goes on until all that is
+        left lies below the eigenvalue cutoff, so this keeps at least what the eigenfactor does.
         """
         largest = max(matrix.diagonal().max(), matrix.sum() / len(matrix))  # a lower bound
         tolerance = _CUTOFF * largest / len(matrix)
@@ -69,14 +68,23 @@ class KernelFactor:
         return L[np.argsort(pivots)]
 
     def _moved(self, X: Any) -> Any:
-        return X if self.origin is None else X - self.origin
+        if self.origin is None:
+            return X
+        if sparse.issparse(X):
+            return X - sparse.csr_array(np.ones((X.shape[0], 1))) @ sparse.csr_array(self.origin)
+        return X - self.origin
 
     def _against_landmarks(self, X: Any) -> Array:
         if self.kernel == "precomputed":
             return (X.toarray() if sparse.issparse(X) else X)[:, self.landmarks]
         options = {"gamma": self.gamma, "degree": self.degree, "coef0": self.coef0}
-        X = self._moved(X.astype(float))
-        return pairwise_kernels(X, self.landmarks, self.kernel, filter_params=True, **options)
+        with np.errstate(all="ignore"):
+            matrix = pairwise_kernels(
+                self._moved(X), self.landmarks, self.kernel, filter_params=True, **options
+            )
+        if not np.isfinite(matrix).all():
+            raise ValueError("The kernel is not finite on X; rescale X, or check gamma and coef0")
+        return matrix
 
     def apply(self, W: Array) -> Array:
         """Turn weights on the features into weights on the landmarks."""
@@ -94,10 +102,23 @@ class KernelFactor:
 
     def times(self, X: Any, weights: Array) -> Array:
         """Return ``k(X, landmarks) @ weights``."""
-        X = sparse.csr_array(X) if sparse.issparse(X) else X
-        starts = range(0, X.shape[0], _BATCH)
+        X, starts = _floats(X), range(0, X.shape[0], _BATCH)
         parts = (self._against_landmarks(X[i : i + _BATCH]) @ weights for i in starts)
         return np.vstack([np.empty((0, weights.shape[1])), *parts])
+
+
+def _floats(X: Any) -> Any:
+    """Convert to float64, adding up repeated sparse entries, whose squares would be wrong."""
+    if not sparse.issparse(X):
+        return X.astype(float, copy=False)
+    X = X.tocoo()
+    return sparse.csr_array((X.data.astype(float), (X.row, X.col)), X.shape)
+
+
+def _origin(X: Any) -> Array:
+    """Return the first sample, with zeros for the features that have any, which are near enough."""
+    first = X[[0]].toarray() if sparse.issparse(X) else X[:1]
+    return first * ((X != 0).sum(axis=0) == X.shape[0])
 
 
 def _variance(X: Any, w: Array) -> float:

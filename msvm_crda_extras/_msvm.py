@@ -1,12 +1,12 @@
 """GenSVM as a scikit-learn classifier."""
 
+from collections.abc import Mapping
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_scalar
-from sklearn.utils.class_weight import compute_class_weight
 
 from msvm_numba import MSVMFit, SimplexGen, msvm_fit
 
@@ -98,8 +98,8 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MSVMClassifier":
         """Fit to X, samples x features. A `sample_weight` of 2 equals a repeated sample."""
-        self._check_parameters()
         X, y = training_data(self, X, y, sparse=True)
+        self._check_parameters(X, y)
         training = self._prepare(X, y, weights(sample_weight, y))
         seedV, last = None, getattr(self, "result_", None)
         if self.warm_start and last and len(last.W) == training.features.shape[1]:
@@ -138,7 +138,7 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
         mapped = self._kernel.times(X, self._dual) + self.result_.t
         return mapped @ SimplexGen(self.classes_.size).T
 
-    def _check_parameters(self) -> None:
+    def _check_parameters(self, X: Any, y: Array) -> None:
         """Refuse bad values here if `msvm_fit` does not see them, or has another name for them."""
         check_scalar(self.lmd, "lmd", Real, min_val=0, include_boundaries="neither")
         if self.kernel not in KERNELS:
@@ -147,6 +147,20 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
             check_scalar(self.gamma, "gamma ('scale', 'auto' or a number)", Real, min_val=0)
         check_scalar(self.degree, "degree", Integral, min_val=1)
         check_scalar(self.coef0, "coef0", Real)
+        if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
+            raise ValueError(f"A precomputed kernel matrix X must be square, not {X.shape}")
+        if isinstance(self.class_weight, Mapping):
+            labels, keys = set(y.tolist()), self.class_weight.keys()
+            if (
+                labels - keys and keys - labels
+            ):  # a key to spare is a mistake only if one is missing
+                raise ValueError(
+                    f"class_weight has keys {keys - labels}, which are not labels in y"
+                )
+            for factor in self.class_weight.values():
+                check_scalar(factor, "class_weight", Real, min_val=0)
+        elif self.class_weight not in (None, "balanced"):
+            raise ValueError("class_weight must be None, 'balanced' or a dict keyed by label")
 
     def _prepare(self, X: Any, y: Array, w: Array) -> Training:
         rows = np.flatnonzero(w)
@@ -162,9 +176,12 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
         y, rho = training.y, training.w / training.w.mean()
         if self.class_weight is not None:
             classes, positions = np.unique(y, return_inverse=True)
-            factors = compute_class_weight(
-                self.class_weight, classes=classes, y=y, sample_weight=rho
-            )
+            if isinstance(self.class_weight, Mapping):
+                factors = np.array(
+                    [self.class_weight.get(label, 1.0) for label in classes.tolist()]
+                )
+            else:
+                factors = y.size / (classes.size * np.bincount(positions, rho))
             rho = rho * factors[positions]
         names = "p", "kappa", "epsilon", "max_iter", "n_threads"
         return {name: getattr(self, name) for name in names} | {"rho": rho}

@@ -14,11 +14,12 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import KFold, ParameterGrid, check_cv
 from sklearn.utils.parallel import Parallel, delayed
+from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
 from msvm_numba import msvm_path
 
-from ._common import Array, test_data, training_data, weights
+from ._common import Array, training_data, weights
 from ._msvm import MSVMClassifier
 
 _AXES = {"p": [1.0, 1.5, 2.0], "kappa": [-0.9, 0.5, 5.0], "class_weight": [None, "balanced"]}
@@ -89,14 +90,16 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
         """Search, then refit the best candidate. Weights count in both fitting and scoring."""
         grid = self._grid()
         candidates = {i: MSVMClassifier().set_params(**params) for i, params in enumerate(grid)}
+        if not grid:
+            raise ValueError("param_grid is empty")
+        table, y = training_data(self, X, y, sparse=True)
         for candidate in candidates.values():
-            candidate._check_parameters()
+            candidate._check_parameters(table, y)
             if effective_n_jobs(self.n_jobs) > 1:
                 candidate.n_threads = 1  # the workers fill the cores
         if isinstance(self.scoring, list | tuple | set | dict):
             raise TypeError("scoring must be one score; for several, use GridSearchCV")
         scorer = check_scoring(MSVMClassifier(), self.scoring)
-        table, y = training_data(self, X, y, sparse=True)
         w = None if sample_weight is None else weights(sample_weight, y)
         splits = _splits(self.cv, table, y, w, groups)
 
@@ -126,13 +129,21 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
 
     def decision_function(self, X: Any) -> Array:
         """Return the class scores of `best_estimator_`."""
-        test_data(self, X, sparse=True)
+        check_is_fitted(self)
         return self.best_estimator_.decision_function(X)
 
     def predict(self, X: Any) -> Array:
         """Return the labels that `best_estimator_` gives."""
-        test_data(self, X, sparse=True)
+        check_is_fitted(self)
         return self.best_estimator_.predict(X)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the `scoring` of `best_estimator_`."""
+        check_is_fitted(self)
+        weighted = {} if sample_weight is None else {"sample_weight": sample_weight}
+        return check_scoring(self.best_estimator_, self.scoring)(
+            self.best_estimator_, X, y, **weighted
+        )
 
     @property
     def coef_(self) -> Array:
@@ -199,10 +210,6 @@ def _evaluate(
         table[train], y[train], np.ones(len(y[train])) if w is None else w[train]
     )
     held = table[test]
-    if training.kernel:  # from here on, the candidates are linear models on the kernel's features
-        identity = np.eye(training.features.shape[1])
-        held = training.kernel.times(held, training.kernel.apply(identity))
-        training = training._replace(kernel=None)
     weighted = {} if w is None else {"sample_weight": w[test]}
     preparing = (perf_counter() - start) / len(candidates)
 
@@ -213,6 +220,7 @@ def _evaluate(
         fitting = preparing + (perf_counter() - start) / len(path)
         for (index, candidate), fit in zip(path.items(), fits, strict=True):
             start, model = perf_counter(), copy(candidate)._adopt(fit, training)
+            model.n_features_in_, model._columns = held.shape[1], None
             outcomes[index] = (
                 scorer(model, held, y[test], **weighted),
                 fitting,

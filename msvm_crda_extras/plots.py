@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.text import Text
-from matplotlib.ticker import MaxNLocator, ScalarFormatter
+from matplotlib.ticker import LogFormatter, MaxNLocator
 from numpy.typing import ArrayLike, NDArray
 
 from crda_numba import CRDA0Result, CRDAResult
@@ -30,7 +30,8 @@ def simplex(fit: Any, X: Any, y: ArrayLike, *, ax: Axes | None = None) -> Axes:
     fit : MSVMFit, MSVMClassifier or MSVMClassifierCV
         A model of two or three classes. More need over two dimensions, and raise ValueError.
     X, y : array_like
-        Samples x features, and labels. Those with a margin below 1 are drawn filled.
+        Samples x features, and labels. Those with a margin below 1, whatever their weight,
+        are drawn filled, as support vectors.
     ax : Axes, optional
     """
     classes, y = _result(fit, MSVMFit).classes, np.asarray(y).ravel()
@@ -102,7 +103,7 @@ def convergence(*fits: Any, labels: Sequence[str] | None = None, ax: Axes | None
     if max(map(len, histories)) > 50:
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
         ax.set_xlim(left=0)
-        ax.xaxis.set_major_formatter(ScalarFormatter())
+        ax.xaxis.set_major_formatter("{x:g}")
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     ax.set(xlabel="Iteration", ylabel="Loss", yscale="log")
@@ -129,7 +130,8 @@ def cv_error(result: Any, *, ax: Axes | None = None) -> Axes:
     least = result.cverr[result.kgrid == result.K, result.selectors.index(result.q)]
     handles += ax.plot(result.K, least, "ko", markersize=13, fillstyle="none")
     ax.set(xlabel="Features kept, K", ylabel="Cross-validated error rate", xscale="log")
-    ax.xaxis.set_major_formatter(ScalarFormatter())
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter(LogFormatter())
     labels = [f"q = {q}" for q in result.selectors] + [f"chosen: K = {result.K}, q = {result.q}"]
     _legend(ax, handles, labels)
     return ax
@@ -150,7 +152,7 @@ def top_features(
     ax : Axes, optional
     """
     model, result = result, _result(result, CRDA0Result)
-    names = getattr(model, "feature_names_in_", result.feature_names) if names is None else names
+    names = getattr(model, "_columns", result.feature_names) if names is None else names
     labels = np.arange(len(result.B)) if names is None else np.asarray(names).ravel()
     if labels.size != len(result.B):
         raise ValueError(f"names has {labels.size} entries, but there are {len(result.B)} features")

@@ -105,6 +105,27 @@ def test_a_tie_goes_to_the_first_class():
     assert_allclose(uneven.cverr, 1 / 3)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_rounding_breaks_no_ties(seed):
+    rng = np.random.default_rng(seed)
+    genotypes, labels, folds = (
+        rng.binomial(2, 0.3, (500, 60)),
+        np.arange(60) % 3,
+        np.arange(60) // 12,
+    )
+    plain = crda(genotypes, labels, folds=folds)
+    other = crda(genotypes[:, ::-1] * 1e-8, labels[::-1], folds=folds[::-1])
+    assert_array_equal(other.cverr, plain.cverr)
+    assert_array_equal(other.Ind[:100], plain.Ind[:100])
+    twin = rng.normal(size=(50, 10))
+    twins, labels = np.c_[twin, twin, twin[::-1] + 1], np.repeat([0, 1, 2], 10)
+    result = crda(
+        twins, labels, twins, q=2, kgrid=[49, 50], folds=np.arange(30) % 2, prior=[1, 1, 1e-300]
+    )
+    assert not result.yhat.any()
+    assert_allclose(result.cverr, 2 / 3)
+
+
 def test_threshold_corners():
     B = np.array([[1e3, 1e3], [1.1e3, 0], [0, 0]])
     assert hard_threshold(B, q=1e6).Ind.tolist() == [1, 0, 2]

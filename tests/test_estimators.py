@@ -4,6 +4,7 @@ import pickle
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -16,7 +17,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import msvm_crda_extras
 from crda_numba import crda
-from msvm_crda_extras import CRDAClassifier, MSVMClassifier, MSVMClassifierCV
+from msvm_crda_extras import CRDAClassifier, MSVMClassifier, MSVMClassifierCV, _kernels
 from msvm_numba import msvm_fit
 from tests.calls import frame
 from tests.strategies import blobs
@@ -30,6 +31,7 @@ each_estimator = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.compiled
 @parametrize_with_checks(
     [
         MSVMClassifier(),
@@ -78,6 +80,40 @@ def test_input_that_scikit_learn_would_misread_or_refuse(make):
             make().fit(*bad)
 
 
+@each_estimator
+def test_pandas_labels_keep_their_type_and_any_column_names_are_checked(make):
+    table = pd.DataFrame(X, columns=[7157, 1956, 672, 3, 4])
+    assert make().fit(table, pd.Series(y > 0, dtype="boolean")).classes_.dtype == bool
+    model = make().fit(table, pd.Series(y + 2**53, dtype="Int64"))
+    assert model.classes_.tolist() == [2**53, 2**53 + 1, 2**53 + 2]
+    with pytest.raises(ValueError, match="7157"):
+        model.predict(table.iloc[:, ::-1])
+    with pytest.raises(ValueError, match=r"\(5, 90\).*X\.T"):
+        make().fit(X.T, y)
+
+
+def test_class_weights():
+    def coef(y, class_weight=None, w=None):
+        return MSVMClassifier(lmd=0.1, epsilon=0, class_weight=class_weight).fit(X, y, w).coef_
+
+    uneven = np.minimum(np.arange(90) // 20, 2)
+    assert_allclose(coef(uneven, "balanced"), coef(uneven, {0: 1.5, 1: 1.5, 2: 0.6}), atol=1e-6)
+    assert_allclose(coef(y.astype(str), {"1": 5}), coef(y, {0: 1, 1: 5, 2: 1, 9: 1}), atol=1e-6)
+    assert_allclose(coef(y, {0: 2, 1: 1}, y > 0), coef(y, None, y > 0), atol=1e-6)
+    with pytest.raises(ValueError, match="non-negative"):
+        coef(y, None, y - 1)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "poly"])
+def test_kernels_on_sparse_data_with_repeated_entries_and_a_far_column(kernel):
+    dense = np.c_[np.maximum(X, 0), X[:, 0] + (1e7 if kernel == "rbf" else 1)]
+    A = sparse.csr_array(dense)
+    halves = sparse.csr_array((A.data.repeat(2) / 2, A.indices.repeat(2), A.indptr * 2), A.shape)
+    model = MSVMClassifier(lmd=0.01, epsilon=0, kernel=kernel, gamma=0.2)
+    expected = model.fit(dense, y).decision_function(dense)
+    assert_allclose(model.fit(halves, y).decision_function(halves), expected, atol=1e-6)
+
+
 def test_msvm_is_the_modules_fit():
     w = np.arange(90) % 3
     model = MSVMClassifier(1.5, 0.01, 0.0).fit(X, y, w[:, None])
@@ -106,8 +142,9 @@ def test_warm_starts_save_work_and_survive_other_data():
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "poly", "sigmoid"])
-@pytest.mark.parametrize("n", [80, 400], ids=["eigenvectors", "Cholesky"])
-def test_a_kernel_is_the_linear_model_on_its_eigenfactor(kernel, n):
+@pytest.mark.parametrize("n", [80, 40], ids=["Cholesky", "eigenvectors"])
+def test_a_kernel_is_the_linear_model_on_its_eigenfactor(kernel, n, monkeypatch):
+    monkeypatch.setattr(_kernels, "_EIGEN_SAMPLES", 60)
     X, y = blobs(n + 1200, 3, 3)
     X[:10] = X[10:20]  # duplicates put eigenvalues just below zero
     matrix = pairwise_kernels(X, X[:n], kernel, gamma=0.2, filter_params=True, coef0=0.5)
@@ -144,6 +181,10 @@ def test_kernels_ignore_the_origin_and_the_unit():
         (MSVMClassifier(kernel="precomputed"), X[:5], "symmetric"),
         (MSVMClassifier(kernel="precomputed"), -np.eye(6), "no positive eigenvalue"),
         (MSVMClassifier(kernel="laplace"), X, "rbf"),
+        (MSVMClassifier(kernel="poly", gamma=1), X * 1e110, "not finite"),
+        (MSVMClassifier(class_weight={7: 1}), X, "not labels"),
+        (MSVMClassifier(class_weight={0: -1}), X, "class_weight"),
+        (MSVMClassifier(class_weight="even"), X, "balanced"),
         (MSVMClassifier(lmd=0), X, "lmd"),
         (MSVMClassifier(gamma="wide"), X, "gamma"),
         (CRDAClassifier(cv=ShuffleSplit()), X, "exactly once"),
@@ -153,6 +194,11 @@ def test_kernels_ignore_the_origin_and_the_unit():
 def test_refusals(model, table, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         model.fit(table, np.arange(len(table)) % 2)
+
+
+def test_one_class_with_weight_is_refused():
+    with pytest.raises(ValueError, match="one class"):
+        MSVMClassifier().fit(X, y, y == 0)
 
 
 def test_crda_is_the_modules_fit_and_a_selector():

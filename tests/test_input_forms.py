@@ -188,6 +188,12 @@ def test_one_test_sample_and_none():
             )
 
 
+@pytest.mark.parametrize("missing", [np.nan, pd.NA])
+def test_a_feature_with_no_name(missing):
+    X, y = frame(clean()["X"]).set_axis(["a", missing, "c", "d"], axis=1), clean()["y"]
+    assert msvm.msvm_fit(X, y).predict(X).size == crda.crda(X.T, y, X.T).yhat.size == y.size
+
+
 def test_no_global_random_state_is_used():
     before = pickle.dumps(np.random.get_state())  # noqa: NPY002
     X, y = clean()["X"], clean()["y"]

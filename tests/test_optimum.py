@@ -169,6 +169,7 @@ HARD = {
 }
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize("name", HARD)
 @pytest.mark.parametrize(
     "extreme",

@@ -7,6 +7,7 @@ import pytest
 from distributed import Client, LocalCluster, get_task_stream
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV, GroupKFold, ParameterGrid
 
 from msvm_crda_extras import MSVMClassifier, MSVMClassifierCV, _kernels, _search
@@ -45,6 +46,7 @@ def test_equals_grid_search(table, grid, options):
     assert ours.cv_results_["params"] == theirs.cv_results_["params"]
     assert_allclose(ours.cv_results_["std_test_score"], theirs.cv_results_["std_test_score"])
     assert pd.DataFrame(ours.cv_results_).loc[ours.best_index_, "rank_test_score"] == 1
+    assert ours.score(table, y) == check_scoring(ours, ours.scoring)(ours.best_estimator_, table, y)
     refit = MSVMClassifier(**ours.best_params_).fit(table, y)
     assert_array_equal(ours.decision_function(table), refit.decision_function(table))
 
@@ -85,6 +87,7 @@ def test_rare_classes_and_more_folds_than_samples():
     ("options", "cause"),
     [
         ({"param_grid": "tiny"}, "'small', 'full'"),
+        ({"param_grid": []}, "empty"),
         ({"param_grid": {"C": [1]}}, "Invalid parameter 'C'"),
         ({"scoring": ["accuracy", "f1_macro"]}, "one score"),
         ({"scoring": lambda *_: np.nan}, "NaN for every"),

@@ -17,7 +17,10 @@ import crda_numba
 import msvm_numba
 from tests.strategies import blobs
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits")
+pytestmark = [
+    pytest.mark.compiled,
+    pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and limits"),
+]
 
 ROOT = Path(__file__).parent.parent
 # The cheapest call that compiles a kernel, and its answer
