@@ -857,7 +857,7 @@ def _count_errors(
 
 def _array(name: str, value: Any) -> Array:
     """Convert to an array, refusing missing entries that the conversion would hide."""
-    if type(value) is np.ndarray and value.dtype != object:
+    if type(value) is np.ndarray and value.dtype.kind not in "OT":
         return value
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} is sparse, but must be a dense array; pass {name}.toarray()")
@@ -866,7 +866,7 @@ def _array(name: str, value: Any) -> Array:
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular, with rows of one length") from error
     array = np.asarray(masked)
-    if array.dtype.kind in "US" and not isinstance(value, np.ndarray):
+    if array.dtype.kind in ("T" if isinstance(value, np.ndarray) else "US"):
         array = np.array(value, dtype=object)  # NumPy spells ["a", nan] as ["a", "nan"]
     kinds = set(map(type, array.flat)) if array.dtype == object else set()
     if np.ma.is_masked(masked) or {k.__name__ for k in kinds} & {"NoneType", "NAType", "NaTType"}:
@@ -936,7 +936,7 @@ def _labels(y: Any) -> tuple[Array, Array]:
     y = _flat("y", _array("y", y))
     if y.size == 0:
         raise ValueError("y is empty; there are no samples")
-    if y.dtype.kind not in "biuOUST" and (_numbers("y", y) % 1).any():
+    if y.dtype.kind not in "biuOUS" and (_numbers("y", y) % 1).any():
         raise ValueError("y has fractions, like a regression target; pass class labels")
     classes = np.unique(y)
     if classes.size > MAX_CLASSES:
@@ -994,7 +994,7 @@ def _given_grid(kgrid: Any, p: int) -> Array:
 
 def _given_folds(folds: Any, n: int) -> Array:
     folds = _flat("folds", _array("folds", folds), n)
-    ids = folds if folds.dtype.kind in "OUST" else _numbers("folds", folds)
+    ids = folds if folds.dtype.kind in "OUS" else _numbers("folds", folds)
     ids, folds = np.unique(ids, return_inverse=True)
     if ids.size < 2:
         raise ValueError("folds must hold at least two different fold ids")

@@ -30,7 +30,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial, reduce
-from itertools import islice, product
+from itertools import count, islice, product
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -68,6 +68,7 @@ Probe = tuple[float, float, float, float]
 
 # Limits
 MAX_CLASSES = 1_000
+MAX_CELLS = 1_000_000_000  # classes x objects, and classes x features
 MAX_IM_FEATURES = 5_000
 MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
 MAX_ITER = {"auto": 10_000, "im": 1_000_000}
@@ -78,7 +79,7 @@ _CORES = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 # Tolerances
 _ROUNDING = 1e-14  # a relative change below this is noise
 _BREAKDOWN = 1e-6  # a majorization step that raises the loss by this share was not solved
-_WEAK = 1e-3  # the least curvature, as a share of L, to count on in the intercept
+_RESOLVED = 1e-12  # errors below this share of L come from margins that float64 hardly resolves
 _TINY = 1e-300  # keeps a base or a divisor positive
 
 # Tuning, which decides speed and memory but not the optimum
@@ -87,6 +88,7 @@ _MIN_TILE, _MAX_TILE = 32, 256  # rows per call to BLAS: worth the call, and wit
 _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
 _PYTHON_COST = 1e6  # Python's part of an iteration, in multiplications
 _MAX_FACTOR = 5_000  # the order of the largest matrix that "auto" factors
+_MAX_DENSIFIED = 5e7  # numbers in the dense copy of sparse data on which dual ascent stalls
 _SMALL_FACTOR = 700  # the order up to which factoring takes no time beside many blocks' work
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
@@ -292,8 +294,9 @@ def group_weights(y: ArrayLike) -> Array:
 
 
 def _scores(X: Matrix, W: Array, t: Array) -> Array:
-    X = _table("X", X) if sparse.issparse(X) else _real("X", X)
+    X = X if sparse.issparse(X) else _real("X", X)
     X = X.reshape((1, -1) if X.size else (0, len(W))) if X.ndim < 2 else X
+    X = _table("X", X) if sparse.issparse(X) else X
     if X.shape[1:] != W.shape[:1]:
         raise ValueError(
             f"X has shape {X.shape}, but the model has {len(W)} features; "
@@ -485,6 +488,11 @@ def _fit(
         raise ValueError(f"y has only one class ({classes[0]}); at least two are needed")
     if options.solver == "im":
         _check_im_size(X.shape[1])
+    if max(X.shape) * K > MAX_CELLS:
+        raise ValueError(
+            f"X has shape {X.shape} and y has {K} classes, but the limit for classes times the "
+            f"longer side of X is {MAX_CELLS:,}; use fewer of either"
+        )
     shape = (X.shape[1] + 1, K - 1)
     V = np.zeros(shape) if _absent(seedV) else _coefficients("seedV", seedV, *shape)
 
@@ -496,25 +504,25 @@ def _fit(
         design = _Design(X, y, weight, K, pool.map if pool else map)
         for lambda_ in sorted(set(lambdas), reverse=True):
             loss = _Loss(design, options.p, options.kappa, lambda_)
-            V, history, converged = _solve(design, loss, V, options)
-            outcome = history[-1], len(history) - 1, converged, np.array(history)
+            V, history, converged = _solve(loss, V, options)
+            design, outcome = (
+                loss.design,
+                (history[-1], len(history) - 1, converged, np.array(history)),
+            )
             fits[lambda_] = MSVMFit(V[1:], V[0], classes, *outcome, design.support(), names)
     return [fits[lambda_] for lambda_ in lambdas]
 
 
-def _solve(
-    design: "_Design", loss: "_Loss", V: Array, options: _Options
-) -> tuple[Array, list[float], bool]:
+def _solve(loss: "_Loss", V: Array, options: _Options) -> tuple[Array, list[float], bool]:
     """Run a solver from V. Return the best point it met, the history, and whether it converged."""
-    best = design.to_theta(V)
+    design, best = loss.design, loss.design.to_theta(V)
     loss.place(best)
-    history = [_total(loss.errors, loss.lambda_, V)]
-    solver = _majorization if options.solver == "im" else _auto
-    converged = False
-    for index, (value, converged) in enumerate(islice(solver(loss, options), options.max_iter)):
+    history, converged = [_total(loss.errors, loss.lambda_, V)], False
+    iterations = (_majorization if options.solver == "im" else _auto)(loss, options)
+    for index, (value, converged) in zip(range(options.max_iter), iterations, strict=False):
         previous = history[-1]
         if value <= previous * (1 + _ROUNDING):  # a gain lost in rounding still sharpens W
-            best = loss.theta
+            design, best = loss.design, loss.theta
         history.append(min(previous, value))
         if options.verbose:
             drop = (previous - history[-1]) / (history[-1] + _TINY)
@@ -522,14 +530,13 @@ def _solve(
         if converged:
             break
     else:
-        warnings.warn(
-            f"The fit did not converge in {len(history) - 1} iterations "
-            f"(max_iter={options.max_iter}). Raise max_iter if it was reached; otherwise scale "
-            "the features, or raise lambda_ or kappa.",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+        remedy = "scale the features, or raise lambda_ or kappa"
+        if len(history) > options.max_iter:
+            remedy = f"it reached max_iter={options.max_iter}. Raise max_iter, {remedy}"
+        message = f"The fit did not converge at lambda_={loss.lambda_:g}; {remedy}."
+        warnings.warn(message, RuntimeWarning, stacklevel=4)
     if best is not loss.theta:
+        loss.design = design
         loss.place(best)
     return design.to_V(best) if len(history) > 1 else V, history, bool(converged)
 
@@ -541,7 +548,7 @@ def _solve(
 
 def _majorization(loss: "_Loss", options: _Options) -> Iterations:
     """Iterative majorization, with the paper's step doubling after 51 plain steps."""
-    for index in range(options.max_iter):
+    for index in count():
         if options.debug:
             loss.check_touching()
         previous = loss.value
@@ -552,20 +559,52 @@ def _majorization(loss: "_Loss", options: _Options) -> Iterations:
 
 
 def _auto(loss: "_Loss", options: _Options) -> Iterations:
-    """Newton's method, led by dual ascent on sparse and wide data, unless the Hessian is tiny."""
+    """The fast way to the optimum."""
     tolerance = max(30 * options.epsilon, _ROUNDING)
-    start, value, first = loss.theta, loss.value, loss.blocks[0].y[0]
-    if not any(np.count_nonzero(block.y - first) for block in loss.blocks):
-        theta = np.zeros_like(start)  # one class has all the weight, so an intercept makes L zero
-        theta[0, first] = 2
-        yield loss.place(theta), True
-    if start.any() and loss.place(np.zeros_like(start)) < value:
-        start, value = loss.theta, loss.value  # the given start is worse than none
-    if (not loss.dense or len(start) >= loss.n) and loss.iteration_cost(1.0) < _TRIVIAL:
-        yield from _dual_ascent(loss, tolerance)
-    if not loss.value <= value:
+    blocks, zero = loss.design.blocks, np.zeros_like(loss.theta)
+    if not any(np.count_nonzero(block.y - blocks[0].y[0]) for block in blocks):
+        zero[0, blocks[0].y[0]] = 2  # one class has all the weight, so an intercept makes L zero
+        yield loss.place(zero), True
+    start, value = loss.theta, loss.value
+    if start.any() and loss.place(zero) > value:  # a start may be worse than none
         loss.place(start)
+    yield from _descend(loss, tolerance)
+    if loss.kappa != options.kappa or not loss.resolved():
+        yield _hard_margin(loss, options.kappa, tolerance)
+
+
+def _descend(loss: "_Loss", tolerance: float) -> Iterations:
+    """Newton's method, led by dual ascent on sparse and wide data unless the Hessian is tiny."""
+    design, start, value = loss.design, loss.theta, loss.value
+    if (not design.dense or len(start) >= design.n) and loss.iteration_cost(1.0) < _TRIVIAL:
+        yield from _dual_ascent(loss, tolerance)
+        if not loss.value <= value:
+            loss.place(start)
+        if not design.dense and not loss.factorable() and (dense := design.densified()):
+            loss.design = dense  # where Newton's method has a smaller system, or a better estimate
+            loss.place(dense.to_theta(design.to_V(loss.theta)))
     yield from _newton(loss, tolerance)
+
+
+def _hard_margin(loss: "_Loss", kappa: float, tolerance: float) -> tuple[float, bool]:
+    """Finish a fit whose margins fall short of 1 by less than float64 can tell.
+
+    A wider hinge lies below the true one, so its least loss is a lower bound. Once it is just
+    wide enough to resolve, stretching its minimiser until no error is left all but meets that.
+    """
+    before, done = loss.value_with(kappa), False
+    # Where a margin's pull balances the penalty, it falls short by about this much per unit width.
+    shortfall = loss.penalty / loss.design.blocks[0].weight.mean() / (loss.curved + 1) + _TINY
+    width = max(kappa + 1, _RESOLVED / shortfall)
+    for _ in range(8):
+        width *= 10
+        loss.smooth(width - 1)
+        done = any(done for _, done in islice(_descend(loss, max(tolerance / 4, 1e-10)), 1000))
+        if done and loss.errors > 10 * _RESOLVED * loss.value:
+            break
+    bound, loss.kappa = loss.value, kappa
+    value = loss.place(loss.theta / max(0.5, min(block.Q.min() for block in loss.design.blocks)))
+    return value, done and min(value, before) <= bound * (1 + max(tolerance / 2, 4e3 * _RESOLVED))
 
 
 def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
@@ -575,18 +614,18 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
     the derivatives of the errors in the scores. Sweeps keep the first condition true, and the
     method of multipliers brings about the second, with the intercept as the multiplier.
     """
-    (block,), (M, K), n = loss.blocks, loss.theta.shape, loss.n
+    (block,), (M, K), n = loss.design.blocks, loss.theta.shape, loss.design.n
     Z, rate = block.Z, 1 / (4 * loss.lambda_)
     rows: tuple[Any, Any]
     # Each layout of W makes the kernel's inner loop a long one. Unsigned indices are faster.
-    if loss.dense:
-        rows, W, squares = (Z, None), np.zeros((K, M)), _dot(Z, Z)
+    if block.dense:
+        rows, W = (Z, None), np.zeros((K, M))
     else:
         csr = Z.indptr.astype(np.uint64), Z.indices.view(f"u{Z.indices.itemsize}"), Z.data
-        rows, W, squares = (None, csr), np.zeros((M, K)), _dot(Z.data, Z.data)
+        rows, W = (None, csr), np.zeros((M, K))
     # The intercept gets 1 / sqrt(n) of a typical object's response: enough to settle in a few
     # sweeps, too little to slow the rest.
-    response = rate * (squares / n - 1) + (loss.kappa + 1) / float(block.weight.mean())
+    response = rate * loss.design.spread + (loss.kappa + 1) / float(block.weight.mean())
     model = loss.p, loss.kappa, rate, 1.5 * response / math.sqrt(n)
     t, state = np.zeros(K), np.zeros((n, 3, K))
     sweep = partial(_sweep, *rows, block.y, block.weight, model, (t, W, state, np.empty((4, K))))
@@ -602,7 +641,7 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
             for _ in range(3 if support.size < 0.7 * n else 0):  # the others will hardly move
                 sweep(shuffle(support))
         else:
-            theta = (W.T if loss.dense else W).copy()
+            theta = (W.T if block.dense else W).copy()
             theta[0] = t
             loss.place(theta)
             loss.refit_intercept(tolerance / 4)
@@ -626,6 +665,9 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
         previous, curved = loss.value, loss.curved
         width, final = loss.kappa + 1, loss.kappa == kappa
         direction = inverse.times(-gradient)
+        direction -= (
+            direction.sum(axis=1, keepdims=True) / direction.shape[1]
+        )  # theta's rows sum to 0
         gain = -_dot(gradient, direction)
         step = loss.line_search(direction, gain) if 0 < gain < math.inf else 0.0
         value = loss.value if final else loss.value_with(kappa)
@@ -635,6 +677,8 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
         if not narrowed and inverse.exact and 0 < step < _SHORT and gain > loss.errors / 100:
             loss.smooth(min(10 * width, MAX_MAGNITUDE) - 1)
         elif not final and (idle > 3 or gain <= min(loss.errors, value - loss.value) / 10):
+            if 0 < loss.errors < 8 * _RESOLVED * loss.value:
+                return  # a narrower hinge could not be resolved
             loss.smooth(max(kappa, width / 4 - 1))  # little is left to gain at this width
             narrowed, idle = True, 0
         before, gradient = gradient, loss.gradient()
@@ -647,10 +691,8 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
             record, idle = excess, 0
         yield value, excess <= 1
 
-    # Rounding in the gradient can keep its bound from ever being met. Then trust the true Newton
-    # step, unless the errors are so small beside the penalty that they are rounding too.
-    resolved = loss.errors > 100 * _ROUNDING * value
-    yield value, inverse.exact and resolved and abs(gain) <= tolerance * value
+    # Rounding in the gradient can keep its bound from ever being met. Then trust Newton's step.
+    yield value, inverse.exact and loss.resolved() and abs(gain) <= tolerance * value
 
 
 class _InverseHessian:
@@ -679,7 +721,7 @@ class _InverseHessian:
         loss = self.loss
         share = min(1.0, self.sample * vector.size / (loss.curved + 1))
         self.paid += loss.iteration_cost(share)
-        renew = self.paid >= 1 and vector.size - len(vector) <= _MAX_FACTOR
+        renew = self.paid >= 1 and loss.factorable()
         self.exact = renew and share == 1
         if renew or self.solve is None:
             ridge = np.full(len(vector), 4 * loss.lambda_)
@@ -709,17 +751,21 @@ class _Loss:
     """
 
     def __init__(self, design: "_Design", p: float, kappa: float, lambda_: float) -> None:
-        self.blocks, self.each = design.blocks, design.each
-        self.p, self.kappa, self.lambda_ = p, kappa, lambda_
-        self.n = sum(block.y.size for block in self.blocks)
-        self.cells = sum(block.Z.size for block in self.blocks)
-        self.dense = self.blocks[0].dense
+        self.design, self.p, self.kappa, self.lambda_ = design, p, kappa, lambda_
 
     def sum(self, task: Callable[["_Block"], Any]) -> Any:
         """Add up a task's results in block order, so that threads cannot change the sum."""
-        if len(self.blocks) == 1:
-            return task(self.blocks[0])
-        return reduce(np.add, self.each(task, self.blocks))
+        blocks = self.design.blocks
+        return (
+            task(blocks[0]) if len(blocks) == 1 else reduce(np.add, self.design.each(task, blocks))
+        )
+
+    def resolved(self) -> bool:
+        """Tell whether the errors are more than rounding beside the penalty."""
+        return self.errors > _RESOLVED * self.value
+
+    def factorable(self) -> bool:
+        return self.theta.size - len(self.theta) <= _MAX_FACTOR
 
     def record(self, theta: Array, probed: Probe) -> float:
         self.theta, self.errors, self.curved = theta, float(probed[0]), probed[3]
@@ -734,7 +780,10 @@ class _Loss:
     def smooth(self, kappa: float) -> None:
         """Change the hinge, staying at the same point."""
         self.kappa = kappa
-        self.record(self.theta, self.sum(lambda block: block.probe(0.0, self.p, kappa)))
+        if self.errors < 1e-6 * self.value:  # such errors feel the rounding that steps add to Q
+            self.place(self.theta)
+        else:
+            self.record(self.theta, self.sum(lambda block: block.probe(0.0, self.p, kappa)))
 
     def value_with(self, kappa: float) -> float:
         """Return the loss at this point for another hinge."""
@@ -746,31 +795,30 @@ class _Loss:
         return gradient
 
     def excess(self, gradient: Array, tolerance: float) -> float:
-        """Bound the distance to the least loss, as a multiple of `tolerance` times the loss.
+        """Overestimate the relative distance to the least loss, in units of `tolerance`.
 
-        The penalty makes L strongly convex in W. The errors can be all but flat in the intercept,
-        so its slope must be too small to matter over the hinge's whole range. That is squared, to
+        The penalty makes L strongly convex in W, which gives a true bound. The intercept has no
+        penalty, but can only move as far as W's scores do, unless the errors are flat in it. For
+        that case its slope must not matter over a few widths of the hinge; this is squared, to
         fall in step with the rest.
         """
-        size = self.value + _TINY
-        of_W = _dot(gradient[1:], gradient[1:]) / (8 * self.lambda_) / size / tolerance
-        slope = math.sqrt(_dot(gradient[0], gradient[0])) / size
-        flat = self.errors / size * (4 + self.kappa) / min(tolerance, 1e-6)
-        # Errors that are tiny beside the penalty still pin the intercept, if only weakly.
-        of_t = slope * max(flat, 1 / math.sqrt(_WEAK * tolerance))
-        return of_W + of_t * of_t
+        size, of_t = self.value + _TINY, _dot(gradient[0], gradient[0])
+        convex = (_dot(gradient[1:], gradient[1:]) + self.design.spread * of_t) / (8 * self.lambda_)
+        flat = (
+            math.sqrt(of_t) / size * (self.errors / size) * (4 + self.kappa) / min(tolerance, 1e-6)
+        )
+        return convex / size / tolerance + flat * flat
 
     def refit_intercept(self, tolerance: float) -> None:
-        """Minimise over the intercept alone, which needs no product with X."""
-        inner = copy(self)
-        inner.blocks, inner.cells, inner.dense = (
-            [b.without_features() for b in self.blocks],
-            self.n,
-            True,
-        )
-        inner.theta = self.theta[:1]
-        inner.smooth(self.kappa)
-        any(done for _, done in islice(_newton(inner, tolerance), 5))
+        """Make a few Newton steps in the intercept alone, which need no product with X."""
+        (block,), inner = self.design.blocks, copy(self)
+        inner.design = _Design(np.empty((block.y.size, 0)), block.y, block.weight, len(block.Q))
+        (moved,) = inner.design.blocks
+        moved.Q = block.Q
+        inner.record(self.theta[:1], moved.probe(0.0, self.p, self.kappa))
+        for _, done in islice(_newton(inner, tolerance), 5):
+            if done:
+                break
         self.theta[0] = inner.theta[0]
         self.smooth(self.kappa)
 
@@ -792,7 +840,7 @@ class _Loss:
             if not low < step < min(high, 10 * low or 1):  # Newton's guess left the bracket
                 step = 4 * low if high == math.inf else math.sqrt(low * high) or high / 8
             probed = self.sum(partial(_Block.probe, step=step, p=self.p, kappa=self.kappa))
-        list(self.each(lambda block: block.advance(step), self.blocks))
+        self.sum(lambda block: block.advance(step))
         self.record(self.theta + step * direction, probed)
         return step
 
@@ -801,16 +849,16 @@ class _Loss:
 
         Costs are in multiplications by BLAS, with the other work converted by measurement.
         """
-        M, K = self.theta.shape
+        (M, K), n = self.theta.shape, self.design.n
         order = M * (K - 1)
-        iteration = _PYTHON_COST + K * (2 * self.cells + 80 * self.n) + 2 * order**2
-        pairs = share * self.curved * (1 if self.p == 1 else 1 + self.curved / self.n / 2)
-        return iteration / (order**3 / 7 + pairs * M * (M + 20) + 8 * self.n * K * K)
+        iteration = _PYTHON_COST + K * (2 * self.design.cells + 80 * n) + 2 * order**2
+        pairs = share * self.curved * (1 if self.p == 1 else 1 + self.curved / n / 2)
+        return iteration / (order**3 / 7 + pairs * M * (M + 20) + 8 * n * K * K)
 
     def factor(self, build: Callable[[], Array], ridge: Array | float) -> Solver:
         """Return a solver for `build() + diag(ridge)`, of which the upper triangle is read."""
         # LAPACK would wake BLAS's threads, which then spin on the cores that ours need.
-        quiet = len(self.blocks) > 2
+        quiet = len(self.design.blocks) > 2
         for lift in 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0:  # rounding can make the matrix indefinite
             matrix = build()
             diagonal = matrix.reshape(-1)[:: len(matrix) + 1]
@@ -822,13 +870,14 @@ class _Loss:
             if not failed:
                 break
 
+        def solve_one(b: Array) -> Array:  # several times faster than dpotrs
+            return blas.dtrsv(L, blas.dtrsv(L, b, lower=True), lower=True, trans=1)
+
         def solve(b: Array) -> Array:
-            if b.ndim == 1:  # several times faster than dpotrs
-                return blas.dtrsv(L, blas.dtrsv(L, b, lower=True), lower=True, trans=1)
-            x = np.transpose([*map(solve, b.T)]) if quiet else lapack.dpotrs(L, b, lower=True)[0]
+            x = np.transpose([*map(solve_one, b.T)]) if quiet else lapack.dpotrs(L, b, True)[0]
             return np.ascontiguousarray(x)
 
-        return solve
+        return lambda b: solve_one(b) if b.ndim == 1 else solve(b)
 
     def factor_hessian(self, ridge: Array, share: float) -> Solver:
         """Return a solver for the Hessian. Scores matter up to a shift, so the last is held."""
@@ -852,8 +901,8 @@ class _Loss:
     def factor_average(self, ridge: Array) -> Solver:
         """Return a solver for the Hessian's mean over classes, or if too large, its diagonal."""
         M = len(self.theta)
-        if self.dense and M <= _MAX_FACTOR:
-            share = min(1.0, _SAMPLE * M / self.n)
+        if self.design.dense and M <= _MAX_FACTOR:
+            share = min(1.0, _SAMPLE * M / self.design.n)
             return self.factor(lambda: self.sum(lambda b: b.gram(b.mean_curvature(share))), ridge)
         diagonal = self.sum(lambda b: (b.Z * b.Z).T @ b.mean_curvature(1.0))
         return partial(np.multiply, 1 / (diagonal + ridge)[:, None])
@@ -867,7 +916,7 @@ class _Loss:
 
     def check_touching(self) -> None:
         """Warn unless the quadratic of each margin touches its error, as the majorizer needs."""
-        for block, p in product(self.blocks, {1.0, self.p}):
+        for block, p in product(self.design.blocks, {1.0, self.p}):
             a, b, c = majorization_coefficients(block.Q, p, self.kappa)
             terms = a * block.Q**2, -2 * b * block.Q, c, -(huber_hinge(block.Q, self.kappa) ** p)
             if (np.abs(np.sum(terms, axis=0)) > 1e-12 * np.abs(terms).sum(axis=0)).any():
@@ -904,11 +953,10 @@ class _Block:
         self.work = np.empty((3, y.size))
         self.tile = np.empty((_tile(Z.shape[1] * K, y.size), K))
 
-    def without_features(self) -> "_Block":
-        """Return a block that moves these margins by the intercept alone."""
-        block = _Block(np.ones((self.y.size, 1)), self.y, self.weight, len(self.Q))
-        block.Q = self.Q
-        return block
+    def squares(self) -> float:
+        """Return the sum of the features' squares, without waking BLAS's threads."""
+        values = self.Z.reshape(-1) if self.dense else self.Z.data
+        return max(0.0, float(np.einsum("i,i->", values, values)) - self.y.size)
 
     def margins(self, theta: Array, own: float, out: Array) -> None:
         if self.dense:
@@ -932,9 +980,10 @@ class _Block:
         self.margins(direction, 0.0, self.dQ)
         return self.probe(1.0, p, kappa)
 
-    def advance(self, step: float) -> None:
+    def advance(self, step: float) -> int:
         self.dQ *= step
         self.Q += self.dQ
+        return 0  # nothing to sum
 
     def gradient(self) -> Array:
         if not self.dense:
@@ -994,10 +1043,10 @@ class _Design:
         if not self.weighted.all():
             X, y, weight = X[self.weighted], y[self.weighted], weight[self.weighted]
         X, shift, self.centre, self.basis = (_sparse_space if sparse.issparse(X) else _space)(X)
-        n, count = y.size, _block_count(X, K)
+        n, parts = y.size, _block_count(X, K)
 
         def block(index: int) -> _Block:
-            rows = slice(index * n // count, (index + 1) * n // count)
+            rows = slice(index * n // parts, (index + 1) * n // parts)
             if sparse.issparse(X):
                 Z = sparse.hstack([sparse.csr_array(np.ones((n, 1))), X], format="csr")
             else:
@@ -1006,21 +1055,41 @@ class _Design:
                 np.subtract(X[rows], shift, out=Z[:, 1:])
             return _Block(Z, y[rows], weight[rows], K)
 
-        self.blocks = list(each(block, range(count)))
+        self.blocks = list(each(block, range(parts)))
+        self.n, self.dense = n, self.blocks[0].dense
+        self.cells = sum(block.Z.size for block in self.blocks)
+        self.spread = sum(each(_Block.squares, self.blocks)) / n  # an object's mean |x|^2
+
+    def densified(self) -> "_Design | None":
+        """Return this sparse design as a dense one, if that is small enough."""
+        (block,), Z = self.blocks, self.blocks[0].Z
+        used = np.unique(Z.indices)[1:]
+        if self.n * used.size > _MAX_DENSIFIED:
+            return None
+        dense = _Design(Z[:, used].toarray(), block.y, block.weight, len(self.U))
+        basis = [*self.basis, sparse.identity(Z.shape[1], format="csc")[1:, used]]
+        dense.centre = self.centre + _through(basis, dense.centre)
+        dense.basis, dense.weighted = basis + dense.basis, self.weighted
+        return dense
 
     def to_theta(self, V: Array) -> Array:
-        W = reduce(lambda W, factor: factor.T @ W, self.basis, V[1:])
+        W = _through([factor.T for factor in self.basis[::-1]], V[1:])
         return np.concatenate([V[:1] + self.centre @ V[1:], W]) @ self.U.T
 
     def to_V(self, theta: Array) -> Array:
         V = theta @ (2 * self.U)
-        W = reduce(lambda W, factor: factor @ W, self.basis[::-1], V[1:])
+        V[0, abs(V[0]) < _ROUNDING] = 0  # so that classes that tie still do
+        W = _through(self.basis, V[1:])
         return np.concatenate([V[:1] - self.centre @ W, W])
 
     def support(self) -> Array:
         support = self.weighted.copy()
         support[self.weighted] = np.concatenate([b.Q.min(axis=0) < 1 for b in self.blocks])
         return support
+
+
+def _through(factors: list[Matrix], W: Array) -> Array:
+    return reduce(lambda W, factor: factor @ W, factors[::-1], W)
 
 
 def _space(X: Array) -> tuple[Array, Any, Array, list[Matrix]]:
@@ -1047,7 +1116,7 @@ def _sparse_space(X: Matrix) -> tuple[Matrix, Any, Array, list[Matrix]]:
     n, m = X.shape
     counts = np.bincount(X.indices, minlength=m)
     centre, basis = np.zeros(m), []
-    if counts.max() == n:  # a column with a zero in it cannot lie far from zero
+    if counts.max(initial=0) == n:  # any other lies within sqrt(n) deviations of zero
         centre = np.where(counts == n, np.ones(n) @ X / n, 0.0)
         X = sparse.csr_array((X.data - centre[X.indices], X.indices, X.indptr), X.shape)
     if 2 * (used := np.flatnonzero(counts)).size < m:
@@ -1440,7 +1509,7 @@ def _settle(
 
 def _array(name: str, value: Any) -> Array:
     """Convert to an array, refusing missing entries that the conversion would hide."""
-    if type(value) is np.ndarray and value.dtype != object:
+    if type(value) is np.ndarray and value.dtype.kind not in "OT":
         return value
     if hasattr(value, "toarray"):
         raise TypeError(f"{name} is sparse, but must be a dense array; pass {name}.toarray()")
@@ -1449,7 +1518,7 @@ def _array(name: str, value: Any) -> Array:
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular, with rows of one length") from error
     array = np.asarray(masked)
-    if array.dtype.kind in "US" and not isinstance(value, np.ndarray):
+    if array.dtype.kind in ("T" if isinstance(value, np.ndarray) else "US"):
         array = np.array(value, dtype=object)  # NumPy spells ["a", nan] as ["a", "nan"]
     kinds = set(map(type, array.flat)) if array.dtype == object else set()
     if np.ma.is_masked(masked) or {k.__name__ for k in kinds} & {"NoneType", "NAType", "NaTType"}:
@@ -1519,7 +1588,7 @@ def _labels(y: Any) -> tuple[Array, Array]:
     y = _flat("y", _array("y", y))
     if y.size == 0:
         raise ValueError("y is empty; there are no samples")
-    if y.dtype.kind not in "biuOUST" and (_numbers("y", y) % 1).any():
+    if y.dtype.kind not in "biuOUS" and (_numbers("y", y) % 1).any():
         raise ValueError("y has fractions, like a regression target; pass class labels")
     classes = np.unique(y)
     if classes.size > MAX_CLASSES:
@@ -1567,14 +1636,16 @@ def _table(name: str, X: Any) -> Matrix:
 def _absent(value: Any) -> bool:
     """Tell whether an optional array is None or MATLAB's []."""
     return value is None or (
-        len(value) == 0 if isinstance(value, list | tuple) else np.size(value) == 0
+        len(value) == 0 if isinstance(value, list | tuple) else 0 in np.shape(value)
     )
 
 
 def _weights(name: str, X: Matrix, y: Array, rho: Any) -> Array:
     """Check that X, y and rho agree, and return rho / n."""
     n = y.size
-    if X.shape[0] != n or not X.shape[1]:
+    if not X.shape[1]:
+        raise ValueError(f"{name} has no features")
+    if X.shape[0] != n:
         raise ValueError(
             f"{name} has shape {X.shape} and y has shape {y.shape}; {name} must be objects x "
             f"features, with a row per label (pass {name}.T if it is the other way round)"
@@ -1608,15 +1679,17 @@ def _positions(y: Any, K: int) -> Array:
         raise ValueError("y is empty; there are no samples")
     positions = y.clip(1, K).astype(np.intp)
     if (positions != y).any():
-        raise ValueError(f"y must hold whole numbers from 1 to K = {K}; use fix_labels(y)")
+        raise ValueError(f"y must hold whole numbers from 1 to {K}; use fix_labels(y)")
     return positions - 1
 
 
 def _step_data(Z: Any, y: Any, rho: Any, V: Any) -> tuple[Matrix, Array, Array, Array]:
-    Z, y = _table("Z", Z), _vector("y", y)
-    weight = _weights("Z", Z, y, rho) if y.size else y
-    V = _coefficients("V", V, Z.shape[1])
-    y = _positions(y, V.shape[1] + 1)
+    Z, y = _table("Z", Z), _positions(y, MAX_CLASSES)
+    weight, V = _weights("Z", Z, y, rho), _coefficients("V", V, Z.shape[1])
+    if y.max() > V.shape[1]:
+        raise ValueError(
+            f"y holds {y.max() + 1}, but V is for {V.shape[1] + 1} classes; use fix_labels(y)"
+        )
     if ((Z[:, [0]].toarray() if sparse.issparse(Z) else Z[:, 0]) != 1).any():
         raise ValueError("Z must be [1 X]; put a column of ones before the features")
     return Z if sparse.issparse(Z) else np.require(Z, float, ("C", "A", "W")), y, weight, V
@@ -1630,7 +1703,7 @@ def _shape(p: Any, kappa: Any) -> tuple[float, float]:
 
 
 def _penalty(lambda_: Any) -> float:
-    return _scalar("lambda_", lambda_, lambda x: x > 0, "finite and positive (> 0)")
+    return _scalar("lambda_", lambda_, lambda x: x > 0, "positive (> 0) and at most 1e150")
 
 
 def _options(

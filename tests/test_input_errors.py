@@ -1,5 +1,7 @@
 """Bad input is refused with a message that names the argument and the cause."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -121,7 +123,6 @@ STEP = Z, y, None, 1, 0, 1, None, None
         (lambda: msvm.msvm_fit(sparse.csr_array(X * np.nan), y), "X has .*missing"),
         (lambda: msvm.msvm_fit(sparse.csr_array(X * 1j), y), "X must hold real"),
         (lambda: msvm.msvm_fit(X, y, seedV=V[1:]), r"seedV .*\(4, 2\).*\(5, 2\)"),
-        (lambda: msvm.msvm_fit(X * 1e140, y, p=2, seedV=V * 1e140), "overflows"),
         (lambda: msvm.msvm_fit(X, y, solver="newton"), "'auto' or 'im'"),
         (lambda: msvm.msvm_fit(X, y, epsilon=-1), "epsilon"),
         (lambda: msvm.msvm_fit(X, y, max_iter=10**400), "max_iter"),
@@ -131,6 +132,15 @@ STEP = Z, y, None, 1, 0, 1, None, None
         (lambda: msvm.msvm_predict(X, V[1:], V[0], ["a", "b"]), "classes has 2 entries"),
         (lambda: msvm.msvm_predict(X * 1e140, V[1:] * 1e140, V[0]), "overflow"),
         (lambda: msvm.getLoss(Z, y - 1, *STEP[2:], V), "fix_labels"),
+        (lambda: msvm.getLoss(Z, y + 1, *STEP[2:], V), "4, but V is for 3"),
+        (lambda: msvm.getLoss(*STEP[:5], 1e150, None, None, V * 1e100), "overflows"),
+        (lambda: msvm.msvm_fit(X, y, rho=sparse.csr_array((1, 24))), "rho is sparse"),
+        (lambda: msvm.msvm_fit(X[:, :0], y), "no features"),
+        (lambda: msvm.fix_labels(np.arange(1001)), "limit is 1000"),
+        (lambda: crda.crda([np.arange(1001)], np.arange(1001)), "limit is 1000"),
+        (lambda: msvm.msvm_fit(np.eye(2, 5001), [0, 1], solver="im"), "5000"),
+        (lambda: msvm.msvm_fit(sparse.eye(1000, 2_000_000), np.arange(1000)), "1,000,000,000"),
+        (lambda: replace(RESULT, B=RESULT.B * 1e200).predict([1e150] * 4), "scores overflow"),
         (lambda: msvm.getLoss(X, *STEP[1:], V[1:]), "column of ones"),
         (lambda: crda.crda(sparse.csr_array(X.T), y), r"dense.*X\.toarray\(\)"),
         (lambda: crda.crda(X.T, y, kgrid=[0, 2]), "kgrid"),

@@ -40,6 +40,7 @@ def test_prediction_is_the_nearest_vertex():
 
 
 def test_a_tie_goes_to_the_first_class():
+    assert msvm.msvm_fit(np.zeros((25, 2)), np.arange(25) % 5).predict([0, 0]) == 0
     assert msvm.msvm_predict(X[:2], np.zeros((5, 2)), [0, 0], ["a", "b", "c"]).tolist() == ["a"] * 2
 
 
@@ -112,6 +113,7 @@ def test_sparse_columns_that_are_empty_or_far_from_zero():
     shifted = sparse.csr_array(np.c_[np.zeros((y.size, 20)), X + 1e6])
     fit = msvm.msvm_fit(shifted, y)
     assert fit.loss == pytest.approx(msvm.msvm_fit(X, y).loss, rel=1e-8)
+    assert fit.predict(shifted[[0]].reshape(-1)) == fit.predict(shifted)[0]
     assert_array_equal(fit.predict(shifted), msvm.msvm_fit(X, y).predict(X))
 
 

@@ -1,6 +1,5 @@
 """The default solver ends at the optimum, whatever the start and the form of the data."""
 
-import warnings
 from unittest import mock
 
 import numpy as np
@@ -16,11 +15,8 @@ from tests.strategies import Problem, blobs, lambdas, points, problems, seeds, s
 
 
 def solve(problem, **more):
-    """Fit. The solver may decline to vouch for a fit only if its errors are lost in rounding."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The fit did not converge")
-        fit = msvm_fit(problem.X, problem.y, **problem.options, **more)
-    assert fit.converged or fit.loss < problem.lambda_ * np.sum(fit.W**2) * (1 + 1e-11)
+    fit = msvm_fit(problem.X, problem.y, **problem.options, **more)
+    assert fit.converged
     return fit
 
 
@@ -67,7 +63,6 @@ def test_any_start_gives_the_same_loss(data, problem, distance):
     assert solve(problem, seedV=seedV).loss == same(solve(problem).loss)
 
 
-@pytest.mark.filterwarnings("ignore:The fit did not converge")
 @given(problems(), st.lists(lambdas, min_size=1, max_size=4))
 def test_a_path_equals_separate_fits(problem, penalties):
     fits = msvm_path(problem.X, problem.y, penalties, rho=problem.rho, p=problem.p, kappa=0.0)
@@ -130,12 +125,12 @@ def test_hessian_agrees_with_finite_differences(form, p):
     np.testing.assert_allclose(solve(ahead - loss.gradient()) / 1e-7, move, atol=1e-4)
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-def test_threads_change_nothing(form, monkeypatch):
-    X, y = blobs(3000, 6, 3)
-    whole = msvm_fit(form(X), y, p=1.5, kappa=-0.9)
+def test_threads_change_nothing(monkeypatch):
+    X, y = blobs(1500, 2, 3)
+    X = np.c_[X, 1e9 * X[:, :1], 1e9 * X[:, :1]]  # singular, to rounding
+    whole = msvm_fit(X, y, p=1.5, kappa=-0.9)
     monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", 4000)
-    one, two = (msvm_fit(form(X), y, p=1.5, kappa=-0.9, n_threads=count) for count in (1, 2))
+    one, two = (msvm_fit(X, y, p=1.5, kappa=-0.9, n_threads=count) for count in (1, 2))
     np.testing.assert_array_equal(stacked(one), stacked(two))
     np.testing.assert_array_equal(one.history, two.history)
     assert one.loss == same(whole.loss)
@@ -188,7 +183,6 @@ def test_hard_problems_reach_one_optimum_from_two_starts(name, extreme):
     problem = Problem(X, y, np.ones(y.size), 1.0, 0.5, 2.0**-8)._replace(**extreme)
     cold = solve(problem)
     other = solve(problem._replace(X=X[::-1], y=y[::-1]), seedV=0.7 * stacked(cold), epsilon=1e-12)
-    assert cold.converged
     assert cold.loss == same(other.loss)
     assert cold.loss == same(naive.loss(*problem.naive, stacked(cold)))
 
@@ -199,6 +193,7 @@ def test_problems_too_large_to_factor_reach_the_optimum(form, monkeypatch):
     least = msvm_fit(X, y, lambda_=1e-4).loss
     monkeypatch.setattr(msvm_numba, "_MAX_FACTOR", 5)
     monkeypatch.setattr(msvm_numba, "_PATIENCE", 1)
+    monkeypatch.setattr(msvm_numba, "_MAX_DENSIFIED", 0)
     assert msvm_fit(form(X), y, lambda_=1e-4).loss == same(least)
 
 
@@ -211,9 +206,31 @@ def test_dual_ascent_needs_no_help_on_wide_data(form, p, kappa, monkeypatch):
     assert msvm_fit(form(X), y, p=p, kappa=kappa, lambda_=2**-14).converged
 
 
-def test_errors_lost_in_rounding_are_not_called_converged():
-    X, y = separable(100, 10, 3)
-    with pytest.warns(RuntimeWarning, match="scale the features"):
-        fit = msvm_fit(X * 1e9, y, lambda_=1e-10)
-    assert not fit.converged
-    assert (fit.predict(X * 1e9) == y).all()
+@pytest.mark.parametrize("seed", range(3))
+def test_collinear_features_do_not_make_the_scores_drift(seed):
+    X, y = blobs(200, 20, 10, 5.0, seed)
+    problem = Problem(np.c_[X, X, X.sum(axis=1)], y, np.ones(200), 1.5, 0.0, 1e-4)
+    U, singular, _ = np.linalg.svd(problem.X, full_matrices=False)
+    fit = solve(problem)
+    assert fit.loss == same(solve(problem._replace(X=(U * singular)[:, :20])).loss)
+    assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
+
+
+@pytest.mark.parametrize("shape", [(60, 6), (20, 200)], ids=["tall", "wide"])
+@pytest.mark.parametrize(("scale", "epsilon"), [(1e3, 3e-10), (1e9, 0)])
+def test_errors_lost_in_rounding_give_the_hard_margin(shape, scale, epsilon):
+    X, y = separable(*shape, 3)
+    limit = msvm_fit(X, y, p=2, lambda_=1e-14)
+    fit = msvm_fit(X * scale, y, p=2, lambda_=1e-10, epsilon=epsilon)
+    assert fit.loss * scale**2 / 1e4 == pytest.approx(limit.loss, rel=1e-8, abs=0)
+    assert fit.loss == pytest.approx(1e-10 * np.sum(fit.W**2), rel=1e-8, abs=0)
+
+
+def test_sparse_data_on_which_dual_ascent_stalls(monkeypatch):
+    X, y = conflicting_duplicates(20, 400)
+    X = np.c_[X * (X > 1.5), np.zeros((25, 900)), 1e3 + X[:, 0]]
+    options = {"rho": np.arange(25) != 7, "lambda_": 1e-6}
+    monkeypatch.setattr(msvm_numba, "_MAX_FACTOR", 100)
+    fit, dense = msvm_fit(sparse.csr_array(X), y, **options), msvm_fit(X, y, **options)
+    assert fit.loss == same(dense.loss)
+    np.testing.assert_allclose(fit.decision_function(X), dense.decision_function(X), atol=1e-3)

@@ -36,6 +36,7 @@ def test_msvm_pieces(case):
     assert oldL == 0.0
 
 
+@pytest.mark.compiled
 @recorded("msvm")
 def test_im_takes_the_original_iterates(case, capsys):
     arguments = [case[key] for key in ("X", "y", "rho", "p", "kappa", "lambda", "epsilon")]
