@@ -665,9 +665,8 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
         previous, curved = loss.value, loss.curved
         width, final = loss.kappa + 1, loss.kappa == kappa
         direction = inverse.times(-gradient)
-        direction -= (
-            direction.sum(axis=1, keepdims=True) / direction.shape[1]
-        )  # theta's rows sum to 0
+        # Each row of theta sums to zero, and no later step would undo a drift from that.
+        direction -= direction.sum(axis=1, keepdims=True) / direction.shape[1]
         gain = -_dot(gradient, direction)
         step = loss.line_search(direction, gain) if 0 < gain < math.inf else 0.0
         value = loss.value if final else loss.value_with(kappa)

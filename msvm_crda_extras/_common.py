@@ -29,12 +29,8 @@ def _vector(name: str, value: Any) -> Array:
 
 def training_data(estimator: BaseEstimator, X: Any, y: Any, sparse: bool) -> tuple[Any, Array]:
     """Check X and y, and note the features on the estimator."""
-    y = y if y is None else _vector("y", y)
-    if (
-        y is not None
-        and len(shape := getattr(X, "shape", ())) == 2
-        and shape[0] != y.size == shape[1]
-    ):
+    y, shape = y if y is None else _vector("y", y), getattr(X, "shape", [])
+    if y is not None and len(shape) == 2 and shape[0] != y.size == shape[1]:
         raise ValueError(
             f"X has shape {shape} and y {y.shape}; X must be samples x features (pass X.T)"
         )

@@ -61,7 +61,7 @@ def test_update_is_the_papers(form, p):
     assert msvm.getLoss(*arguments) == pytest.approx(naive.loss(*problem.naive, V), rel=1e-13)
 
 
-def test_im_doubles_its_steps_from_the_53rd_iteration_and_works_on_wide_data():
+def test_im_doubles_its_steps_from_the_52nd_iteration_and_works_on_wide_data():
     problem = Problem(*blobs(12, 30), np.ones(12), 1.5, 0.0, 1e-3)
     V = np.random.default_rng(0).normal(size=problem.shape)
     with pytest.warns(RuntimeWarning, match="max_iter=55"):
