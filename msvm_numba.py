@@ -418,18 +418,13 @@ def getUpdate(
     oldL : float
         With `debug`, the majorizer's value at `V`; otherwise 0.0.
     """
-    Z, y, weight, V = _step_data(Z, y, rho, V)
-    p, kappa = _shape(p, kappa)
-    lambda_ = _penalty(lambda_)
-    _check_im_size(Z.shape[1] - 1)
-    design = _Design(Z[:, 1:], y, weight, V.shape[1] + 1)
-    loss = _Loss(design, p, kappa, lambda_)
-    loss.place(design.to_theta(V))
-    oldL = _total(loss.errors, lambda_, V)
+    loss, V = _placed(Z, y, rho, p, kappa, lambda_, V)
+    _check_im_size(len(V) - 1)
+    oldL = _total(loss.errors, loss.lambda_, V)
     if debug:
         loss.check_touching()
-    newV = design.to_V(loss.theta + loss.majorization_step())
-    _total(0.0, lambda_, newV)  # refuses a step that overflowed
+    newV = loss.design.to_V(loss.theta + loss.majorization_step())
+    _total(0.0, loss.lambda_, newV)  # refuses a step that overflowed
     return newV, oldL if debug else 0.0
 
 
@@ -447,15 +442,30 @@ def majorizer(
 
     The arguments are as for `getLoss`; `Vbar` has the shape of `V`.
     """
-    Z, y, weight, V = _step_data(Z, y, rho, V)
-    Vbar = _coefficients("Vbar", Vbar, *V.shape)
-    (p, kappa), lambda_, U = _shape(p, kappa), _penalty(lambda_), _simplex(V.shape[1] + 1)
-    block = _Block(Z, y, weight, len(U))
-    errors = block.place(Vbar @ U.T, p, kappa)[0]
-    # The paper's quadratic, expanded about Vbar, where its terms do not cancel
-    move = Z @ (V - Vbar)
-    rise = np.einsum("i,ij,ij->", block.majorizer_weights(p, kappa), move, move)
-    return _total(errors + _dot(block.G.T @ U, move) + rise, lambda_, V)
+    loss, Vbar = _placed(Z, y, rho, p, kappa, lambda_, Vbar, name="Vbar")
+    V = _coefficients("V", V, *Vbar.shape)
+    step = loss.design.to_theta(V - Vbar)
+
+    def rise(block: _Block) -> float:
+        """The paper's quadratic, expanded about Vbar, where its terms do not cancel."""
+        A, move = block.majorizer_weights(loss.p, loss.kappa), block.Z @ step
+        return _dot(block.G.T + 2 * A[:, None] * move, move)
+
+    return _total(loss.errors + loss.sum(rise), loss.lambda_, V)
+
+
+def _placed(
+    Z: Any, y: Any, rho: Any, p: Any, kappa: Any, lambda_: Any, V: Any, name: str = "V"
+) -> tuple["_Loss", Array]:
+    """Check the arguments, and evaluate the loss at V.
+
+    The majorizer jumps at the hinge's knots, so all who use it must round the margins alike.
+    """
+    Z, y, weight, V = _step_data(Z, y, rho, V, name)
+    model = *_shape(p, kappa), _penalty(lambda_)
+    loss = _Loss(_Design(Z[:, 1:], y, weight, V.shape[1] + 1), *model)
+    loss.place(loss.design.to_theta(V))
+    return loss, V
 
 
 # ---- The driver ---------------------------------------------------------------------------------
@@ -505,10 +515,8 @@ def _fit(
         for lambda_ in sorted(set(lambdas), reverse=True):
             loss = _Loss(design, options.p, options.kappa, lambda_)
             V, history, converged = _solve(loss, V, options)
-            design, outcome = (
-                loss.design,
-                (history[-1], len(history) - 1, converged, np.array(history)),
-            )
+            design, n_iter = loss.design, len(history) - 1
+            outcome = history[-1], n_iter, converged, np.array(history)
             fits[lambda_] = MSVMFit(V[1:], V[0], classes, *outcome, design.support(), names)
     return [fits[lambda_] for lambda_ in lambdas]
 
@@ -516,7 +524,7 @@ def _fit(
 def _solve(loss: "_Loss", V: Array, options: _Options) -> tuple[Array, list[float], bool]:
     """Run a solver from V. Return the best point it met, the history, and whether it converged."""
     design, best = loss.design, loss.design.to_theta(V)
-    loss.place(best)
+    loss.place(start := best)
     history, converged = [_total(loss.errors, loss.lambda_, V)], False
     iterations = (_majorization if options.solver == "im" else _auto)(loss, options)
     for index, (value, converged) in zip(range(options.max_iter), iterations, strict=False):
@@ -538,7 +546,7 @@ def _solve(loss: "_Loss", V: Array, options: _Options) -> tuple[Array, list[floa
     if best is not loss.theta:
         loss.design = design
         loss.place(best)
-    return design.to_V(best) if len(history) > 1 else V, history, bool(converged)
+    return V if best is start else design.to_V(best), history, bool(converged)
 
 
 # ---- The solvers --------------------------------------------------------------------------------
@@ -803,9 +811,8 @@ class _Loss:
         """
         size, of_t = self.value + _TINY, _dot(gradient[0], gradient[0])
         convex = (_dot(gradient[1:], gradient[1:]) + self.design.spread * of_t) / (8 * self.lambda_)
-        flat = (
-            math.sqrt(of_t) / size * (self.errors / size) * (4 + self.kappa) / min(tolerance, 1e-6)
-        )
+        flat = math.sqrt(of_t) / size * (4 + self.kappa) / min(tolerance, 1e-6)
+        flat *= min(1, 1e4 * self.errors / size)  # the smaller the errors, the noisier their slope
         return convex / size / tolerance + flat * flat
 
     def refit_intercept(self, tolerance: float) -> None:
@@ -1246,7 +1253,7 @@ def _majorizer_weights(
             _raise(power, p - 2)
             for i in range(n):
                 total[i] += (y[i] != k) * _curvature(Q[k, i], p, kappa)[0] * power[i]
-                errors[i] += Q[k, i] < 1
+                errors[i] += Q[k, i] < 1 - _RESOLVED  # rounding at the knot is no error
     for i in range(n):
         total[i] = scale[i] / p * total[i] if errors[i] > 1 else weight[i] * total_at_1[i]
 
@@ -1682,9 +1689,11 @@ def _positions(y: Any, K: int) -> Array:
     return positions - 1
 
 
-def _step_data(Z: Any, y: Any, rho: Any, V: Any) -> tuple[Matrix, Array, Array, Array]:
+def _step_data(
+    Z: Any, y: Any, rho: Any, V: Any, name: str = "V"
+) -> tuple[Matrix, Array, Array, Array]:
     Z, y = _table("Z", Z), _positions(y, MAX_CLASSES)
-    weight, V = _weights("Z", Z, y, rho), _coefficients("V", V, Z.shape[1])
+    weight, V = _weights("Z", Z, y, rho), _coefficients(name, V, Z.shape[1])
     if y.max() > V.shape[1]:
         raise ValueError(
             f"y holds {y.max() + 1}, but V is for {V.shape[1] + 1} classes; use fix_labels(y)"

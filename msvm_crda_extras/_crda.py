@@ -70,12 +70,8 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
         X, y = training_data(self, X, y, sparse=False)
         folds = self._folds(X, y, groups)
         self.result_ = result = crda(X.T, y, None, self.q, self.prior, self.K, al=self.al, **folds)
-        self.classes_, self.K_, self.q_, self.al_ = (
-            result.classes,
-            result.K,
-            result.q,
-            result.regparam,
-        )
+        self.classes_, self.al_ = result.classes, result.regparam
+        self.K_, self.q_ = result.K, result.q
         return self
 
     def decision_function(self, X: Any) -> Array:

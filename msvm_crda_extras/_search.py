@@ -221,11 +221,8 @@ def _evaluate(
         for (index, candidate), fit in zip(path.items(), fits, strict=True):
             start, model = perf_counter(), copy(candidate)._adopt(fit, training)
             model.n_features_in_, model._columns = held.shape[1], None
-            outcomes[index] = (
-                scorer(model, held, y[test], **weighted),
-                fitting,
-                perf_counter() - start,
-            )
+            score = scorer(model, held, y[test], **weighted)
+            outcomes[index] = score, fitting, perf_counter() - start
     return outcomes
 
 

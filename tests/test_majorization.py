@@ -28,7 +28,8 @@ def test_quadratic_lies_above_the_error(data, p, kappa):
     a, b, c = majorization_coefficients(q, p, kappa)
     offsets = np.geomspace(1e-4, 1e6, 200)
     x = np.r_[far, q + offsets, q - offsets]
-    assert np.all(naive.hinge(x, kappa) ** p <= a * x * x - 2 * b * x + c + rounding(a, b, c, x))
+    slack = rounding(a, b, c, x) + rounding(a, b, c, q)  # b and c were themselves rounded at q
+    assert np.all(naive.hinge(x, kappa) ** p <= a * x * x - 2 * b * x + c + slack)
 
 
 @given(st.data(), ps, kappas)
@@ -40,6 +41,12 @@ def test_quadratic_touches_the_error(data, p, kappa):
     # The paper's a jumps at two knots, and either side's value is right there.
     sides = q + np.array([-1e-13, 0, 1e-13]) * (1 + abs(q))
     assert np.isclose(a, naive.quadratic_coefficient(sides, p, kappa), 1e-9, 0).any()
+
+
+@given(ps, kappas)
+def test_a_margin_of_exactly_one_belongs_to_the_curved_part(p, kappa):
+    a = naive.quadratic_coefficient(np.float64(1), p, kappa)
+    assert majorization_coefficients(1, p, kappa) == approx((a, a, a), rel=1e-12)
 
 
 @given(st.data(), problems())

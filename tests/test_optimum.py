@@ -136,6 +136,36 @@ def test_threads_change_nothing(monkeypatch):
     assert one.loss == same(whole.loss)
 
 
+def test_the_cholesky_kernel_agrees_with_lapack():
+    X, _ = blobs(20, 7)
+    A = X.T @ X
+    assert not msvm_numba._cholesky(A)
+    np.testing.assert_allclose(np.triu(A), np.linalg.cholesky(X.T @ X).T)
+    assert msvm_numba._cholesky(np.ones((2, 2)))
+
+
+def test_wide_data_with_a_few_huge_features():
+    X, y = blobs(12, 40, 3)
+    X[:, :3] *= 3e6
+    problem = Problem(X, y, np.ones(12), 1.0, 0.5, 0.125)
+    fit = solve(problem)
+    assert fit.loss == pytest.approx(naive.loss(*problem.naive, stacked(fit)), rel=1e-8)
+
+
+def test_a_sloping_intercept_is_not_converged_even_with_no_errors():
+    X, y = blobs(60, 5, 10, 5.0)
+    problem = Problem(X, y, np.ones(60), 1.0, -0.9, 1e-10)
+    fit = solve(problem, epsilon=0)
+    design = msvm_numba._Design(X, y, np.full(60, 1 / 60), 10)
+    loss = msvm_numba._Loss(design, *problem[3:])
+    loss.place(design.to_theta(stacked(fit)))
+    # With tiny errors, only the intercept's tie to W's scores says that this slope is too steep.
+    gradient = np.zeros_like(loss.theta)
+    gradient[0, :2] = 0.01 * fit.loss, -0.01 * fit.loss
+    loss.errors = 0.0
+    assert loss.excess(gradient, 1e-8) > 1
+
+
 def separable(n, m, K):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(n, m))
