@@ -57,7 +57,7 @@ MAX_CLASSES = 1_000
 MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
 
 # Tolerances
-_TIE = 1e-12  # error rates, and relative to their size, fitted lengths and scores, this close tie
+_TIE = 1e-12  # error rates this close are equal, and so are fitted lengths, relative to their size
 _CANCELLED = 1e-4  # a fold left with less of the shared variance than this is fitted on its own
 _NOISE = 1e-28  # variance within classes below this share of the total is rounding
 _UNDERFLOW = 1e-290  # a sum of squares below this has lost digits
@@ -151,8 +151,7 @@ class CRDA0Result:
             )
         if not np.isfinite(scores).all():
             raise ValueError("Xt has values so large that the scores overflow; rescale it")
-        top = scores.max(axis=1, keepdims=True)
-        return np.where(top - scores <= _TIE * np.abs(top), top, scores)
+        return scores
 
     def _with_yhat(self, Xt: Array | None) -> Any:
         if Xt is None:
@@ -577,7 +576,9 @@ class _Data:
     def fit(self, al: float | None, centred: bool) -> tuple[Array, float]:
         """Return B' and al for all the samples."""
         fit = self.part(None).fit(al, centred)
-        return next(self.to_features([fit.B])), fit.al
+        Bt = next(self.to_features([fit.B]))
+        first: dict[bytes, int] = {}  # classes with the same mean must tie, whatever the rounding
+        return Bt[[first.setdefault(m.tobytes(), g) for g, m in enumerate(self.means)]], fit.al
 
     def part(self, fold: int | None) -> "_Part":
         """Return the statistics of the samples outside a fold (None: of all)."""
@@ -843,8 +844,7 @@ def _count_errors(
                 label = float(classes[g])
                 for i in range(size):
                     # Labels rise, so this takes the new leader's without a branch, and vectorises.
-                    leads = scores[g, i] > top[i] + _TIE * abs(top[i])
-                    best[i] = max(best[i], label * leads)
+                    best[i] = max(best[i], label * (scores[g, i] > top[i]))
                     top[i] = max(top[i], scores[g, i])
             wrong = 0
             for i in range(size):

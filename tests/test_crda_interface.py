@@ -119,11 +119,12 @@ def test_rounding_breaks_no_ties(seed):
     assert_array_equal(other.Ind[:100], plain.Ind[:100])
     twin = rng.normal(size=(50, 10))
     twins, labels = np.c_[twin, twin, twin[::-1] + 1], np.repeat([0, 1, 2], 10)
-    result = crda(
-        twins, labels, twins, q=2, kgrid=[49, 50], folds=np.arange(30) % 2, prior=[1, 1, 1e-300]
-    )
-    assert not result.yhat.any()
-    assert_allclose(result.cverr, 2 / 3)
+    assert 1 not in crda(twins, labels, twins, q=2, kgrid=50).yhat
+
+
+def test_large_common_scores_are_not_taken_for_ties():
+    far = CRDA0(X[:3] + 1e6, X[:3] + 1e6, y, 3)
+    assert_array_equal(far.yhat, CRDA0(X[:3], X[:3], y, 3).yhat)
 
 
 def test_threshold_corners():

@@ -33,4 +33,5 @@ def test_history_is_the_true_loss_and_never_rises(solver, cap, data, problem):
     for k in {0, 1, data.draw(st.integers(0, whole.n_iter)), whole.n_iter}:
         V = stacked(msvm_fit(problem.X, problem.y, max_iter=k, **options))
         true = naive.loss(*problem.naive, V)
-        assert whole.history[k] == pytest.approx(true, rel=1e-9, abs=1e-20)
+        rounding = abs(naive.loss(*problem.naive, V * (1 - 1e-14)) - true) + 1e-20
+        assert abs(whole.history[k] - true) <= 1e-9 * true + rounding

@@ -45,7 +45,7 @@ def test_quadratic_touches_the_error(data, p, kappa):
 
 @given(ps, kappas)
 def test_a_margin_of_exactly_one_belongs_to_the_curved_part(p, kappa):
-    a = naive.quadratic_coefficient(np.float64(1), p, kappa)
+    a = float(naive.quadratic_coefficient(np.float64(1), p, kappa))
     assert majorization_coefficients(1, p, kappa) == approx((a, a, a), rel=1e-12)
 
 
