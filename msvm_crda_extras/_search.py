@@ -170,7 +170,7 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
 
 
 def _splits(cv: Any, X: Any, y: Array, w: Array | None, groups: Any) -> list[Split]:
-    if isinstance(cv, Integral) and np.unique(y, return_counts=True)[1].max() < cv:
+    if isinstance(cv, Integral) and np.unique(y, return_counts=True)[1].max() < int(cv):
         cv = KFold(min(int(cv), y.size), shuffle=True, random_state=0)  # too few to stratify
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")
