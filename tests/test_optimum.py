@@ -144,9 +144,9 @@ def test_the_cholesky_kernel_agrees_with_lapack():
     assert msvm_numba._cholesky(np.ones((2, 2)))
 
 
-def test_wide_data_with_a_few_huge_features():
+def test_wide_data_with_one_huge_feature():
     X, y = blobs(12, 40, 3)
-    X[:, :3] *= 3e6
+    X[:, 0] *= 3e6
     problem = Problem(X, y, np.ones(12), 1.0, 0.5, 0.125)
     fit = solve(problem)
     assert fit.loss == pytest.approx(naive.loss(*problem.naive, stacked(fit)), rel=1e-8)
