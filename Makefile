@@ -28,10 +28,11 @@ lint: .venv/.lint
 bench: .venv/.test $(PEERS)/.data
 	$(BIN)/python -m benchmarks $(ONLY)
 
-# The authors' C library, a peer in the benchmarks, has no wheel for a later Python.
+# The authors' C library, a peer in the benchmarks, has no wheel for a later Python, and its
+# grid search fails with a later scikit-learn.
 gensvm:
 	$(PYTHON38) -m venv $(PEERS)/gensvm
-	$(PEERS)/gensvm/bin/pip install --quiet gensvm==0.2.7 scikit-learn==0.24.2 numpy==1.23.5
+	$(PEERS)/gensvm/bin/pip install --quiet gensvm==0.2.7 scikit-learn==0.23.2 numpy==1.23.5
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

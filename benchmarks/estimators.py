@@ -65,7 +65,7 @@ def grid_search() -> None:
         mine, plain = race(partial(ours.fit, X, y), partial(theirs.fit, X, y))
         differ = np.abs(ours.cv_results_["mean_test_score"] - theirs.cv_results_["mean_test_score"])
         cells = ["", "", ""]
-        if with_gensvm and not kernel and y.size < 500:  # on larger sets it runs for too long
+        if with_gensvm and name == "iris":  # on the others it runs for minutes
             same = {key: grid[key] for key in ("p", "kappa", "lmd")} | {
                 "weights": ["unit", "group"]
             }

@@ -20,7 +20,7 @@ def fit(iterations: int) -> dict:
 
 
 if "grid" in job:
-    search = GenSVMGridSearchCV(job["grid"], cv=5, scoring=["accuracy"], refit="accuracy")
+    search = GenSVMGridSearchCV(job["grid"], cv=5)
     start = perf_counter()
     search.fit(X, y)
     result = {"seconds": perf_counter() - start, "score": float(search.best_score_)}

@@ -24,4 +24,5 @@ seconds <- system.time(for (fold in unique(folds)) {
     rates[k, j] <- rates[k, j] + mean(yhat != y[out])
   }
 })[["elapsed"]]
+options(digits = 17)
 cat(seconds, rates / length(unique(folds)))

@@ -111,12 +111,13 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
 
     def decision_function(self, X: Any) -> Array:
         """Return the class scores, samples x classes; for two classes, the second's lead."""
+        X = test_data(self, X, sparse=True)
         return decision(self._scores(X))
 
     def predict(self, X: Any) -> Array:
         """Return the label of each sample."""
-        best = self._scores(X).argmax(axis=1)
-        return self.classes_[best]
+        X = test_data(self, X, sparse=True)
+        return self.classes_[self._scores(X).argmax(axis=1)]
 
     @property
     def coef_(self) -> Array:
@@ -132,7 +133,6 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
         return contrast(rows @ SimplexGen(self.classes_.size).T)
 
     def _scores(self, X: Any) -> Array:
-        X = test_data(self, X, sparse=True)
         if not self._kernel:
             return self.result_.decision_function(X)
         mapped = self._kernel.times(X, self._dual) + self.result_.t

@@ -17,7 +17,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
-from msvm_numba import msvm_path
+from msvm_numba import msvm_fit, msvm_path
 
 from ._common import Array, training_data, weights
 from ._msvm import MSVMClassifier
@@ -99,7 +99,9 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
                 candidate.n_threads = 1  # the workers fill the cores
         if isinstance(self.scoring, list | tuple | set | dict):
             raise TypeError("scoring must be one score; for several, use GridSearchCV")
-        scorer = check_scoring(MSVMClassifier(), self.scoring)
+        scorer = (
+            _accuracy if self.scoring is None else check_scoring(MSVMClassifier(), self.scoring)
+        )
         w = None if sample_weight is None else weights(sample_weight, y)
         splits = _splits(self.cv, table, y, w, groups)
 
@@ -182,15 +184,20 @@ def _splits(cv: Any, X: Any, y: Array, w: Array | None, groups: Any) -> list[Spl
     return splits
 
 
+def _accuracy(model: MSVMClassifier, X: Any, y: Array, sample_weight: Array | None = None) -> float:
+    """The default score, without scikit-learn's checks, which take longer than a small fit."""
+    return np.average(model.classes_[model._scores(X).argmax(axis=1)] == y, weights=sample_weight)
+
+
 def _path(candidate: MSVMClassifier) -> str:
     """Name all of a candidate's parameters but `lmd`."""
     return repr(sorted((vars(candidate) | {"lmd": None}).items()))
 
 
 def _shared(candidate: MSVMClassifier) -> Any:
-    """Name the work that candidates share: a kernel's factor, or else a path of warm starts."""
+    """Name the work that candidates share: a kernel's factor, or else warm starts on one hinge."""
     kernel = candidate.kernel, candidate.gamma, candidate.degree, candidate.coef0
-    return _path(candidate) if candidate.kernel == "linear" else kernel
+    return candidate.kappa if candidate.kernel == "linear" else kernel
 
 
 def _grouped(candidates: Candidates, key: Any) -> Iterable[Candidates]:
@@ -214,9 +221,16 @@ def _evaluate(
     preparing = (perf_counter() - start) / len(candidates)
 
     outcomes = {}
+    seeds: dict[float, Array] = {}
     for path in _grouped(candidates, _path):
         start, options = perf_counter(), next(iter(path.values()))._options(training)
-        fits = msvm_path(training.features, training.y, [c.lmd for c in path.values()], **options)
+        data, lmds = (training.features, training.y), [c.lmd for c in path.values()]
+        # The last path's fit at the same lmd is a nearer start than this path's at another.
+        if seeds.keys() >= set(lmds):
+            fits = [msvm_fit(*data, lambda_=lmd, seedV=seeds[lmd], **options) for lmd in lmds]
+        else:
+            fits = msvm_path(*data, lmds, **options)
+        seeds = {lmd: np.vstack([fit.t, fit.W]) for lmd, fit in zip(lmds, fits, strict=True)}
         fitting = preparing + (perf_counter() - start) / len(path)
         for (index, candidate), fit in zip(path.items(), fits, strict=True):
             start, model = perf_counter(), copy(candidate)._adopt(fit, training)
