@@ -1133,7 +1133,7 @@ def _sparse_space(X: Matrix) -> tuple[Matrix, Any, Array, list[Matrix]]:
 def _block_count(X: Matrix, K: int) -> int:
     """Say how many blocks to make, each large beside the gradient or Hessian that it returns."""
     n, m = X.shape
-    if sparse.issparse(X) or m + 1 >= n:  # dual ascent takes the objects in any order
+    if sparse.issparse(X) or not 0 < m < n - 1:  # dual ascent and its intercept steps need one
         return 1
     order = (m + 1) * (K - 1 if (m + 1) * (K - 1) <= _MAX_FACTOR else 1)
     return 1 + n * (m + 4 * K) // max(_BLOCK_CELLS, 4 * order**2, 4 * m * K)

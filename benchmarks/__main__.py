@@ -37,7 +37,7 @@ print(f"Python {platform.python_version()}, {packages}, {', '.join(blas)}")
 warnings.filterwarnings(
     "ignore", module="sklearn"
 )  # the peers' own, on iteration caps and rare classes
-warnings.filterwarnings("ignore", r".*max_iter=100\)")  # the fixed count of "im" iterations
+warnings.filterwarnings("ignore", r".*max_iter=100\.")  # the fixed count of "im" iterations
 with threadpool_limits(1):
     for name in names:
         BENCHMARKS[name]()

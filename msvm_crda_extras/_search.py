@@ -17,7 +17,7 @@ from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
-from msvm_numba import msvm_fit, msvm_path
+from msvm_numba import MSVMFit, msvm_fit, msvm_path
 
 from ._common import Array, training_data, weights
 from ._msvm import MSVMClassifier
@@ -230,6 +230,13 @@ def _evaluate(
             fits = [msvm_fit(*data, lambda_=lmd, seedV=seeds[lmd], **options) for lmd in lmds]
         else:
             fits = msvm_path(*data, lmds, **options)
+        # Where the best intercept is not unique, a warm start would find another than a plain fit.
+        fits = [
+            fit
+            if _pinned(fit, *data, options["kappa"])
+            else msvm_fit(*data, lambda_=lmd, **options)
+            for lmd, fit in zip(lmds, fits, strict=True)
+        ]
         seeds = {lmd: np.vstack([fit.t, fit.W]) for lmd, fit in zip(lmds, fits, strict=True)}
         fitting = preparing + (perf_counter() - start) / len(path)
         for (index, candidate), fit in zip(path.items(), fits, strict=True):
@@ -238,6 +245,15 @@ def _evaluate(
             score = scorer(model, held, y[test], **weighted)
             outcomes[index] = score, fitting, perf_counter() - start
     return outcomes
+
+
+def _pinned(fit: MSVMFit, X: Any, y: Array, kappa: float) -> bool:
+    """Tell whether margins on the hinge's curved part link all classes, fixing the intercept."""
+    scores, own = fit.decision_function(X), y[:, None] == fit.classes
+    depths = (1 - scores[own][:, None] + scores) / (kappa + 1)
+    links = own.T.astype(float) @ ((depths > 0) & (depths < 0.999))
+    links += links.T
+    return np.linalg.matrix_rank(np.diag(links.sum(axis=0)) - links) == fit.classes.size - 1
 
 
 def _results(grid: list[dict[str, Any]], outcomes: Array) -> dict[str, Any]:

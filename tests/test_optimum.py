@@ -136,6 +136,14 @@ def test_threads_change_nothing(monkeypatch):
     assert one.loss == same(whole.loss)
 
 
+def test_dual_ascent_on_more_objects_than_a_block_holds(monkeypatch):
+    X, y = blobs(60, 200, 3, 0.2)
+    least = msvm_fit(X, y).loss
+    monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", 200)
+    assert msvm_fit(sparse.csr_array(X), y).loss == same(least)
+    assert msvm_fit(X, y).loss == same(least)
+
+
 def test_the_cholesky_kernel_agrees_with_lapack():
     X, _ = blobs(20, 7)
     A = X.T @ X

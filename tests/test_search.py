@@ -7,6 +7,7 @@ import pytest
 from distributed import Client, LocalCluster, get_task_stream
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
+from sklearn.datasets import load_iris
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV, GroupKFold, ParameterGrid
 
@@ -49,6 +50,13 @@ def test_equals_grid_search(table, grid, options):
     assert ours.score(table, y) == check_scoring(ours, ours.scoring)(ours.best_estimator_, table, y)
     refit = MSVMClassifier(**ours.best_params_).fit(table, y)
     assert_array_equal(ours.decision_function(table), refit.decision_function(table))
+
+
+def test_equals_grid_search_where_the_intercept_is_not_unique():
+    X, y = load_iris(return_X_y=True)
+    grid = {"lmd": [2.0**18, 2.0**6, 4.0], "kappa": [-0.9], "p": [1.5, 1.0, 2.0]}
+    ours, theirs = MSVMClassifierCV(grid), GridSearchCV(MSVMClassifier(), grid)
+    assert_allclose(scores(ours.fit(X, y)), scores(theirs.fit(X, y)))
 
 
 def test_each_folds_kernel_is_factored_once(monkeypatch):
