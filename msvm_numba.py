@@ -91,6 +91,7 @@ _MAX_FACTOR = 5_000  # the order of the largest matrix that "auto" factors
 _MAX_DENSIFIED = 5e7  # numbers in the dense copy of sparse data on which dual ascent stalls
 _SMALL_FACTOR = 700  # the order up to which factoring takes no time beside many blocks' work
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
+_WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width, kappa + 1, changes
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
 _TRIVIAL = 3  # factorizations per iteration's cost, beyond which dual ascent cannot gain
 _PATIENCE = 20  # sweeps in which dual ascent must halve its changes
@@ -605,14 +606,15 @@ def _hard_margin(loss: "_Loss", kappa: float, tolerance: float) -> tuple[float, 
     shortfall = loss.penalty / loss.design.blocks[0].weight.mean() / (loss.curved + 1) + _TINY
     width = max(kappa + 1, _RESOLVED / shortfall)
     for _ in range(8):
-        width *= 10
+        width *= _WIDEN
         loss.smooth(width - 1)
         done = any(done for _, done in islice(_descend(loss, max(tolerance / 4, 1e-10)), 1000))
         if done and loss.errors > 10 * _RESOLVED * loss.value:
             break
     bound, loss.kappa = loss.value, kappa
     value = loss.place(loss.theta / max(0.5, min(block.Q.min() for block in loss.design.blocks)))
-    return value, done and min(value, before) <= bound * (1 + max(tolerance / 2, 4e3 * _RESOLVED))
+    limit = 4e3 * _RESOLVED  # what stretching costs, if the deepest margin is 20 times the mean
+    return value, done and min(value, before) <= bound * (1 + max(tolerance / 2, limit))
 
 
 def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
@@ -663,7 +665,11 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
 
     A sharp hinge, like a tiny penalty, leaves few margins on the curved part, so the Hessian
     foresees little and steps are short. A wider hinge is easier, and its minimiser is a good
-    start for a narrower one.
+    start for a narrower one. A width is done with when the predicted gain is a tenth of what the
+    widening itself hides.
+
+    `idle` counts the iterations since the last progress. A few call for the true Hessian or the
+    next width, and many end the search: far more without the true Hessian, as progress is slower.
     """
     kappa, narrowed, idle, record = loss.kappa, False, 0, math.inf
     if not loss.theta.any() and kappa <= 0:
@@ -682,11 +688,11 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
         idle = 0 if loss.value < previous * (1 - _ROUNDING) else idle + int(loss.curved <= curved)
 
         if not narrowed and inverse.exact and 0 < step < _SHORT and gain > loss.errors / 100:
-            loss.smooth(min(10 * width, MAX_MAGNITUDE) - 1)
+            loss.smooth(min(_WIDEN * width, MAX_MAGNITUDE) - 1)
         elif not final and (idle > 3 or gain <= min(loss.errors, value - loss.value) / 10):
-            if 0 < loss.errors < 8 * _RESOLVED * loss.value:
+            if 0 < loss.errors < 2 * _NARROW * _RESOLVED * loss.value:
                 return  # a narrower hinge could not be resolved
-            loss.smooth(max(kappa, width / 4 - 1))  # little is left to gain at this width
+            loss.smooth(max(kappa, width / _NARROW - 1))
             narrowed, idle = True, 0
         before, gradient = gradient, loss.gradient()
         if loss.kappa + 1 == width:
@@ -1161,9 +1167,9 @@ def _kernel(function: Callable[..., Any], **options: Any) -> Any:
 
 
 @_kernel
-def _hinge(q: float, kappa: float) -> tuple[float, float, float]:
-    """Return h(q), -h'(q) and h''(q)."""
-    width, depth = kappa + 1, 1 - q
+def _hinge(depth: float, kappa: float) -> tuple[float, float, float]:
+    """Return h(q), -h'(q) and h''(q), given the depth 1 - q, which keeps its digits near 0."""
+    width = kappa + 1
     inside = 0.0 if depth < 0 else depth if depth < width else width
     slope = inside / width
     return slope * (depth - inside / 2), slope, 1 / width if 0 < depth < width else 0.0
@@ -1198,9 +1204,9 @@ def _raise(x: Array, exponent: float) -> None:
 
 
 @_kernel
-def _error(q: float, power: float, p: float, kappa: float) -> tuple[float, float, float]:
-    """Return h^p and its first two derivatives in -q, over p, given `power` = h^(p-1)."""
-    h, slope, bend = _hinge(q, kappa)
+def _error(depth: float, power: float, p: float, kappa: float) -> tuple[float, float, float]:
+    """Return h^p and its first two derivatives in the depth, over p, given `power` = h^(p-1)."""
+    h, slope, bend = _hinge(depth, kappa)
     return power * h, power * slope, power * (bend + (p - 1) * slope * slope / (h + _TINY))
 
 
@@ -1218,19 +1224,19 @@ def _curvature(q: float, p: float, kappa: float) -> tuple[float, float]:
 @_kernel
 def _fill_hinge(q: Array, kappa: float, h: Array) -> None:
     for i in range(len(q)):
-        h[i] = _hinge(q[i], kappa)[0]
+        h[i] = _hinge(1 - q[i], kappa)[0]
 
 
 @_kernel
 def _fill_coefficients(q: Array, p: float, kappa: float, abc: Array) -> None:
     a, b, c = abc[0], abc[1], abc[2]
     for i in range(len(q)):
-        a[i], b[i] = _curvature(q[i], p, kappa)[1], _hinge(q[i], kappa)[0] + _TINY
+        a[i], b[i] = _curvature(q[i], p, kappa)[1], _hinge(1 - q[i], kappa)[0] + _TINY
     _raise(a, p - 2)
     _raise(b, p - 1)
     for i in range(len(q)):
         # b and c give the quadratic the slope and the value of h^p at q.
-        error, slope, _ = _error(q[i], b[i], p, kappa)
+        error, slope, _ = _error(1 - q[i], b[i], p, kappa)
         a[i] *= _curvature(q[i], p, kappa)[0]
         b[i] = a[i] * q[i] + p * slope / 2
         c[i] = error + q[i] * (a[i] * q[i] + p * slope)
@@ -1274,10 +1280,10 @@ def _probe(
         total[i] = 0.0
     for k in range(K):
         for i in range(n):
-            c[i] = _hinge(Q[k, i] + step * dQ[k, i], kappa)[0] + _TINY
+            c[i] = _hinge(1 - (Q[k, i] + step * dQ[k, i]), kappa)[0] + _TINY
         _raise(c, p - 1)
         for i in range(n):
-            error, G[k, i], D[k, i] = _error(Q[k, i] + step * dQ[k, i], c[i], p, kappa)
+            error, G[k, i], D[k, i] = _error(1 - (Q[k, i] + step * dQ[k, i]), c[i], p, kappa)
             total[i] += error
     for i in range(n):
         scale[i] = 1 / total[i] if total[i] > 0 else 1.0
@@ -1497,11 +1503,11 @@ def _settle(
             # A step that jumps the whole curved part of the hinge would only be undone.
             jumps = (min(moved, depth[k]) <= 0) & (max(moved, depth[k]) >= width)
             depth[k] = min(deepest, width / 2 if jumps else moved)
-            power[k] = _hinge(1 - depth[k], kappa)[0] + _TINY
+            power[k] = _hinge(depth[k], kappa)[0] + _TINY
         _raise(power, p - 1)
         total = pull = 0.0
         for k in range(K):
-            error, g[k], d[k] = _error(1 - depth[k], power[k], p, kappa)
+            error, g[k], d[k] = _error(depth[k], power[k], p, kappa)
             total, pull = total + error, pull + g[k]
         scale = weight * total ** (1 / p - 1) if p > 1 and total > 0 else weight
         for k in range(K):

@@ -31,7 +31,7 @@ def scores(search):
     [
         (X, GRID, {}),
         (sparse.coo_array(X), GRID, {"scoring": "f1_macro", "cv": 3}),
-        (X, KERNELS, {"cv": GroupKFold(4)}),
+        pytest.param(X, KERNELS, {"cv": GroupKFold(4)}, marks=pytest.mark.compiled),
         (X @ X.T, {"lmd": [1e-3, 0.1], "kernel": ["precomputed"]}, {}),
     ],
     ids=["linear", "sparse", "kernels", "precomputed"],
@@ -52,6 +52,7 @@ def test_equals_grid_search(table, grid, options):
     assert_array_equal(ours.decision_function(table), refit.decision_function(table))
 
 
+@pytest.mark.compiled
 def test_equals_grid_search_where_the_intercept_is_not_unique():
     X, y = load_iris(return_X_y=True)
     grid = {"lmd": [2.0**18, 2.0**6, 4.0], "kappa": [-0.9], "p": [1.5, 1.0, 2.0]}
@@ -80,6 +81,7 @@ def test_ties_have_one_winner_in_any_order():
     assert forward.best_params_["lmd"] == 1e-2
 
 
+@pytest.mark.compiled
 def test_presets_and_the_progress_bar(capsys):
     assert len(MSVMClassifierCV(cv=2, verbose=1).fit(X, y).cv_results_["params"]) == 90
     assert "180/180" in capsys.readouterr().err
