@@ -118,6 +118,7 @@ STEP = Z, y, None, 1, 0, 1, None, None
         (lambda: RESULT.predict(SWAPPED.T), "'gene 2'.*'gene 1'"),
         (lambda: crda.CRDA0(SWAPPED.T, frame(X).T, y), "'gene 2'.*'gene 1'"),
         (lambda: msvm.msvm_fit([[1, 2], [3]], [0, 1]), "X must be rectangular"),
+        (lambda: crda.crda([[1, 2], [3]], [0, 1]), "X must be rectangular"),
         (lambda: msvm.msvm_fit(X, y * 0), "one class"),
         (lambda: crda.crda(X.T, y * 0), "one class"),
         (lambda: msvm.msvm_fit(sparse.csr_array(X * np.nan), y), "X has .*missing"),

@@ -144,6 +144,21 @@ def test_dual_ascent_on_more_objects_than_a_block_holds(monkeypatch):
     assert msvm_fit(X, y).loss == same(least)
 
 
+@pytest.mark.parametrize("change", [1.0, np.nan], ids=["astray", "overflowing"])
+def test_a_dual_ascent_that_fails_does_no_harm(change, monkeypatch):
+    X, y = blobs(60, 200, 3, 0.2)
+    least = msvm_fit(X, y).loss
+
+    def sweep(*arguments):
+        W = arguments[-2][1]
+        W[0] += 1
+        W[1] -= 1
+        return change
+
+    monkeypatch.setattr(msvm_numba, "_sweep", sweep)
+    assert msvm_fit(X, y).loss == same(least)
+
+
 def test_the_cholesky_kernel_agrees_with_lapack():
     X, _ = blobs(20, 7)
     A = X.T @ X
@@ -232,6 +247,7 @@ def test_problems_too_large_to_factor_reach_the_optimum(form, monkeypatch):
     monkeypatch.setattr(msvm_numba, "_MAX_FACTOR", 5)
     monkeypatch.setattr(msvm_numba, "_PATIENCE", 1)
     monkeypatch.setattr(msvm_numba, "_MAX_DENSIFIED", 0)
+    monkeypatch.setattr(msvm_numba, "_TRIVIAL", np.inf)
     assert msvm_fit(form(X), y, lambda_=1e-4).loss == same(least)
 
 

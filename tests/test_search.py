@@ -9,9 +9,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.datasets import load_iris
 from sklearn.metrics import check_scoring
-from sklearn.model_selection import GridSearchCV, GroupKFold, ParameterGrid
+from sklearn.model_selection import GridSearchCV, GroupKFold
 
-from msvm_crda_extras import MSVMClassifier, MSVMClassifierCV, _kernels, _search
+from msvm_crda_extras import MSVMClassifier, MSVMClassifierCV, _kernels
 from tests.strategies import blobs
 
 X, y = blobs(100, 4, 3, 0.8)
@@ -82,10 +82,13 @@ def test_ties_have_one_winner_in_any_order():
 
 
 @pytest.mark.compiled
-def test_presets_and_the_progress_bar(capsys):
+def test_the_default_grid_and_the_progress_bar(capsys):
     assert len(MSVMClassifierCV(cv=2, verbose=1).fit(X, y).cv_results_["params"]) == 90
     assert "180/180" in capsys.readouterr().err
-    assert len(ParameterGrid(_search.PRESETS["full"])) == 342
+
+
+def test_preset_names():
+    assert len(MSVMClassifierCV("full")._grid()) == 342
 
 
 def test_rare_classes_and_more_folds_than_samples():
