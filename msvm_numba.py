@@ -388,6 +388,7 @@ def getLoss(
     """
     Z, y, weight, V = _step_data(Z, y, rho, V)
     (p, kappa), lambda_, K = _shape(p, kappa), _penalty(lambda_), V.shape[1] + 1
+    Z = Z if sparse.issparse(Z) else np.require(Z, float, ("C", "A", "W"))
     return _total(_Block(Z, y, weight, K).place(V @ _simplex(K).T, p, kappa)[0], lambda_, V)
 
 
@@ -419,8 +420,9 @@ def getUpdate(
     oldL : float
         With `debug`, the majorizer's value at `V`; otherwise 0.0.
     """
-    loss, V = _placed(Z, y, rho, p, kappa, lambda_, V)
+    Z, y, weight, V = _step_data(Z, y, rho, V)
     _check_im_size(len(V) - 1)
+    loss = _placed(Z, y, weight, V, *_shape(p, kappa), _penalty(lambda_))
     oldL = _total(loss.errors, loss.lambda_, V)
     if debug:
         loss.check_touching()
@@ -443,8 +445,9 @@ def majorizer(
 
     The arguments are as for `getLoss`; `Vbar` has the shape of `V`.
     """
-    loss, Vbar = _placed(Z, y, rho, p, kappa, lambda_, Vbar, name="Vbar")
+    Z, y, weight, Vbar = _step_data(Z, y, rho, Vbar, name="Vbar")
     V = _coefficients("V", V, *Vbar.shape)
+    loss = _placed(Z, y, weight, Vbar, *_shape(p, kappa), _penalty(lambda_))
     step = loss.design.to_theta(V - Vbar)
 
     def rise(block: _Block) -> float:
@@ -455,18 +458,14 @@ def majorizer(
     return _total(loss.errors + loss.sum(rise), loss.lambda_, V)
 
 
-def _placed(
-    Z: Any, y: Any, rho: Any, p: Any, kappa: Any, lambda_: Any, V: Any, name: str = "V"
-) -> tuple["_Loss", Array]:
-    """Check the arguments, and evaluate the loss at V.
+def _placed(Z: Matrix, y: Array, weight: Array, V: Array, *model: float) -> "_Loss":
+    """Evaluate the loss at V, for the model (p, kappa, lambda_).
 
     The majorizer jumps at the hinge's knots, so all who use it must round the margins alike.
     """
-    Z, y, weight, V = _step_data(Z, y, rho, V, name)
-    model = *_shape(p, kappa), _penalty(lambda_)
     loss = _Loss(_Design(Z[:, 1:], y, weight, V.shape[1] + 1), *model)
     loss.place(loss.design.to_theta(V))
-    return loss, V
+    return loss
 
 
 # ---- The driver ---------------------------------------------------------------------------------
@@ -852,7 +851,7 @@ class _Loss:
             if not low < step < min(high, 10 * low or 1):  # Newton's guess left the bracket
                 step = 4 * low if high == math.inf else math.sqrt(low * high) or high / 8
             probed = self.sum(partial(_Block.probe, step=step, p=self.p, kappa=self.kappa))
-        self.sum(lambda block: block.advance(step))
+        list(self.design.each(lambda block: block.advance(step), self.design.blocks))
         self.record(self.theta + step * direction, probed)
         return step
 
@@ -992,10 +991,9 @@ class _Block:
         self.margins(direction, 0.0, self.dQ)
         return self.probe(1.0, p, kappa)
 
-    def advance(self, step: float) -> int:
+    def advance(self, step: float) -> None:
         self.dQ *= step
         self.Q += self.dQ
-        return 0  # nothing to sum
 
     def gradient(self) -> Array:
         if not self.dense:
@@ -1070,7 +1068,11 @@ class _Design:
         self.blocks = list(each(block, range(parts)))
         self.n, self.dense = n, self.blocks[0].dense
         self.cells = sum(block.Z.size for block in self.blocks)
-        self.spread = sum(each(_Block.squares, self.blocks)) / n  # an object's mean |x|^2
+
+    @cached_property
+    def spread(self) -> float:
+        """An object's mean |x|^2."""
+        return sum(self.each(_Block.squares, self.blocks)) / self.n
 
     def densified(self) -> "_Design | None":
         """Return this sparse design as a dense one, if that is small enough."""
@@ -1706,7 +1708,7 @@ def _step_data(
         )
     if ((Z[:, [0]].toarray() if sparse.issparse(Z) else Z[:, 0]) != 1).any():
         raise ValueError("Z must be [1 X]; put a column of ones before the features")
-    return Z if sparse.issparse(Z) else np.require(Z, float, ("C", "A", "W")), y, weight, V
+    return Z, y, weight, V
 
 
 def _shape(p: Any, kappa: Any) -> tuple[float, float]:

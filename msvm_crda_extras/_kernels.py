@@ -8,6 +8,8 @@ from scipy import linalg, sparse
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
+from msvm_numba import _table
+
 from ._common import Array
 
 KERNELS = ("linear", "rbf", "poly", "sigmoid", "precomputed")
@@ -109,10 +111,7 @@ class KernelFactor:
 
 def _floats(X: Any) -> Any:
     """Convert to float64, adding up repeated sparse entries, whose squares would be wrong."""
-    if not sparse.issparse(X):
-        return X.astype(float, copy=False)
-    X = X.tocoo()
-    return sparse.csr_array((X.data.astype(float), (X.row, X.col)), X.shape)
+    return _table("X", X) if sparse.issparse(X) else X.astype(float, copy=False)
 
 
 def _origin(X: Any) -> Array:

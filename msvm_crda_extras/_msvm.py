@@ -151,9 +151,8 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
             raise ValueError(f"A precomputed kernel matrix X must be square, not {X.shape}")
         if isinstance(self.class_weight, Mapping):
             labels, keys = set(y.tolist()), self.class_weight.keys()
-            if (
-                labels - keys and keys - labels
-            ):  # a key to spare is a mistake only if one is missing
+            # A key to spare is a mistake only if one is missing.
+            if labels - keys and keys - labels:
                 raise ValueError(
                     f"class_weight has keys {keys - labels}, which are not labels in y"
                 )
