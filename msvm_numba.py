@@ -30,7 +30,7 @@ from copy import copy
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial, reduce
-from itertools import count, islice, product
+from itertools import count, islice, product, repeat
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -305,7 +305,7 @@ def _scores(X: Matrix, W: Array, t: Array) -> Array:
         )
     with np.errstate(all="ignore"):
         scores = (X @ W + t) @ _simplex(t.size + 1).T
-    if not math.isfinite(_dot(scores, scores)):  # any bad value in X shows here, at less cost
+    if not math.isfinite(np.vdot(scores, scores)):  # any bad value in X shows here, at less cost
         _table("X", X)
         raise ValueError("X has values so large that the scores overflow; rescale it")
     return scores
@@ -388,8 +388,12 @@ def getLoss(
     """
     Z, y, weight, V = _step_data(Z, y, rho, V)
     (p, kappa), lambda_, K = _shape(p, kappa), _penalty(lambda_), V.shape[1] + 1
-    Z = Z if sparse.issparse(Z) else np.require(Z, float, ("C", "A", "W"))
-    return _total(_Block(Z, y, weight, K).place(V @ _simplex(K).T, p, kappa)[0], lambda_, V)
+    block = (
+        _SparseBlock(Z[:, 1:], y, weight, K)
+        if sparse.issparse(Z)
+        else _Block(np.require(Z, float, ("C", "A", "W")), y, weight, K)
+    )
+    return _total(block.place(V @ _simplex(K).T, p, kappa)[0], lambda_, V)
 
 
 def getUpdate(
@@ -624,7 +628,7 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
     method of multipliers brings about the second, with the intercept as the multiplier.
     """
     (block,), (M, K), n = loss.design.blocks, loss.theta.shape, loss.design.n
-    Z, rate = block.Z, 1 / (4 * loss.lambda_)
+    Z, rate = block.rows, 1 / (4 * loss.lambda_)
     rows: tuple[Any, Any]
     # Each layout of W makes the kernel's inner loop a long one. Unsigned indices are faster.
     if block.dense:
@@ -730,6 +734,7 @@ class _InverseHessian:
             self.pairs.append((step * direction, change, curvature))
 
     def times(self, vector: Array) -> Array:
+        """Multiply by `vector`, which is overwritten."""
         loss = self.loss
         share = min(1.0, self.sample * vector.size / (loss.curved + 1))
         self.paid += loss.iteration_cost(share)
@@ -746,10 +751,10 @@ class _InverseHessian:
         weights = []
         for step, change, curvature in reversed(self.pairs):
             weights.append(_dot(step, vector) / curvature)
-            vector = vector - weights[-1] * change
+            _add(vector, -weights[-1], change)
         vector = self.solve(vector)
         for step, change, curvature in self.pairs:
-            vector += (weights.pop() - _dot(change, vector) / curvature) * step
+            _add(vector, weights.pop() - _dot(change, vector) / curvature, step)
         return vector
 
 
@@ -765,12 +770,12 @@ class _Loss:
     def __init__(self, design: "_Design", p: float, kappa: float, lambda_: float) -> None:
         self.design, self.p, self.kappa, self.lambda_ = design, p, kappa, lambda_
 
-    def sum(self, task: Callable[["_Block"], Any]) -> Any:
+    def sum(self, task: Callable[..., Any], *arguments: Any) -> Any:
         """Add up a task's results in block order, so that threads cannot change the sum."""
         blocks = self.design.blocks
-        return (
-            task(blocks[0]) if len(blocks) == 1 else reduce(np.add, self.design.each(task, blocks))
-        )
+        if len(blocks) == 1:
+            return task(blocks[0], *arguments)
+        return reduce(np.add, self.design.each(task, blocks, *map(repeat, arguments)))
 
     def resolved(self) -> bool:
         """Tell whether the errors are more than rounding beside the penalty."""
@@ -781,13 +786,15 @@ class _Loss:
 
     def record(self, theta: Array, probed: Probe) -> float:
         self.theta, self.errors, self.curved = theta, float(probed[0]), probed[3]
-        self.penalty = 2 * self.lambda_ * _dot(theta[1:], theta[1:])
+        self.shrinkage = 4 * self.lambda_ * theta  # the penalty's gradient
+        self.shrinkage[0] = 0
+        self.penalty = _dot(self.shrinkage, theta) / 2
         self.value = self.errors + self.penalty
         return self.value
 
     def place(self, theta: Array) -> float:
         """Go to `theta`, and return the loss there."""
-        return self.record(theta, self.sum(lambda block: block.place(theta, self.p, self.kappa)))
+        return self.record(theta, self.sum(_Block.place, theta, self.p, self.kappa))
 
     def smooth(self, kappa: float) -> None:
         """Change the hinge, staying at the same point."""
@@ -795,16 +802,14 @@ class _Loss:
         if self.errors < 1e-6 * self.value:  # such errors feel the rounding that steps add to Q
             self.place(self.theta)
         else:
-            self.record(self.theta, self.sum(lambda block: block.probe(0.0, self.p, kappa)))
+            self.record(self.theta, self.sum(_Block.probe, 0.0, self.p, kappa))
 
     def value_with(self, kappa: float) -> float:
         """Return the loss at this point for another hinge."""
-        return self.penalty + float(self.sum(lambda block: block.errors(self.p, kappa)))
+        return self.penalty + float(self.sum(_Block.errors, self.p, kappa))
 
     def gradient(self) -> Array:
-        gradient = self.sum(_Block.gradient)
-        gradient[1:] += 4 * self.lambda_ * self.theta[1:]
-        return gradient
+        return self.sum(lambda block: block.gradient()) + self.shrinkage
 
     def excess(self, gradient: Array, tolerance: float) -> float:
         """Overestimate the relative distance to the least loss, in units of `tolerance`.
@@ -822,11 +827,9 @@ class _Loss:
 
     def refit_intercept(self, tolerance: float) -> None:
         """Make a few Newton steps in the intercept alone, which need no product with X."""
-        (block,), inner = self.design.blocks, copy(self)
-        inner.design = _Design(np.empty((block.y.size, 0)), block.y, block.weight, len(block.Q))
-        (moved,) = inner.design.blocks
-        moved.Q = block.Q
-        inner.record(self.theta[:1], moved.probe(0.0, self.p, self.kappa))
+        inner = copy(self)
+        inner.design = self.design.without_features()
+        inner.record(self.theta[:1], (self.errors, 0.0, 0.0, self.curved))
         for _, done in islice(_newton(inner, tolerance), 5):
             if done:
                 break
@@ -835,10 +838,10 @@ class _Loss:
 
     def line_search(self, direction: Array, gain: float) -> float:
         """Move roughly to the least loss along `direction`, on which L starts at slope `-gain`."""
-        cross = 4 * self.lambda_ * _dot(self.theta[1:], direction[1:])
+        cross = _dot(self.shrinkage, direction)
         square = 4 * self.lambda_ * _dot(direction[1:], direction[1:])
         low, step, high = 0.0, 1.0, math.inf
-        probed = self.sum(lambda block: block.aim(direction, self.p, self.kappa))
+        probed = self.sum(_Block.aim, direction, self.p, self.kappa)
         for _ in range(60):
             errors, slope, bend, _ = map(float, probed)
             value = errors + self.penalty + step * (cross + step * square / 2)
@@ -850,8 +853,8 @@ class _Loss:
             step = step - slope / bend if bend > 0 else math.inf
             if not low < step < min(high, 10 * low or 1):  # Newton's guess left the bracket
                 step = 4 * low if high == math.inf else math.sqrt(low * high) or high / 8
-            probed = self.sum(partial(_Block.probe, step=step, p=self.p, kappa=self.kappa))
-        list(self.design.each(lambda block: block.advance(step), self.design.blocks))
+            probed = self.sum(_Block.probe, step, self.p, self.kappa)
+        list(self.design.each(_Block.advance, self.design.blocks, repeat(step)))
         self.record(self.theta + step * direction, probed)
         return step
 
@@ -864,7 +867,8 @@ class _Loss:
         order = M * (K - 1)
         iteration = _PYTHON_COST + K * (2 * self.design.cells + 80 * n) + 2 * order**2
         pairs = share * self.curved * (1 if self.p == 1 else 1 + self.curved / n / 2)
-        return iteration / (order**3 / 7 + pairs * M * (M + 20) + 8 * n * K * K)
+        scans = 20 * n + 4 * K * K * min(share * n, self.curved)
+        return iteration / (order**3 / 7 + pairs * M * (M + 20) + scans)
 
     def factor(self, build: Callable[[], Array], ridge: Array | float) -> Solver:
         """Return a solver for `build() + diag(ridge)`, of which the upper triangle is read."""
@@ -895,7 +899,7 @@ class _Loss:
         M, K = self.theta.shape
 
         def build() -> Array:
-            H = self.sum(lambda block: block.hessian(share))
+            H = self.sum(_Block.hessian, share, self.p, self.kappa)
             # The penalty falls on the scores less their mean.
             np.einsum("jaka->jka", H)[...] += self.centring[:, :-1, None] * ridge
             return H.reshape(M * (K - 1), -1)
@@ -914,16 +918,19 @@ class _Loss:
         M = len(self.theta)
         if self.design.dense and M <= _MAX_FACTOR:
             share = min(1.0, _SAMPLE * M / self.design.n)
-            return self.factor(lambda: self.sum(lambda b: b.gram(b.mean_curvature(share))), ridge)
-        diagonal = self.sum(lambda b: (b.Z * b.Z).T @ b.mean_curvature(1.0))
+            return self.factor(partial(self.sum, _Block.mean_hessian, share), ridge)
+        diagonal = self.sum(lambda b: (b.Z * b.Z).T @ b.work[2])
         return partial(np.multiply, 1 / (diagonal + ridge)[:, None])
 
     def majorization_step(self) -> Array:
         """Return the step to the minimum of the majorizer, which shares the loss's gradient."""
         ridge = np.full(len(self.theta), self.lambda_)
         ridge[0] = 0
-        ZAZ = partial(self.sum, lambda b: b.gram(b.majorizer_weights(self.p, self.kappa)))
-        return self.factor(ZAZ, ridge)(self.gradient() / -4)
+
+        def ZAZ(block: _Block) -> Array:
+            return block.gram(np.arange(block.y.size), block.majorizer_weights(self.p, self.kappa))
+
+        return self.factor(partial(self.sum, ZAZ), ridge)(self.gradient() / -4)
 
     def check_touching(self) -> None:
         """Warn unless the quadratic of each margin touches its error, as the majorizer needs."""
@@ -935,7 +942,7 @@ class _Loss:
 
 
 def _dot(a: Array, b: Array) -> float:
-    return float(np.vdot(a, b))
+    return blas.ddot(a.ravel(), b.ravel()) if a.size else 0.0
 
 
 def _total(errors: float, lambda_: float, V: Array) -> float:
@@ -952,36 +959,38 @@ def _total(errors: float, lambda_: float, V: Array) -> float:
 class _Block:
     """Some objects (rows of Z = [1 X], class positions y, weights rho / n) and their state.
 
-    The state is K x n, so that kernels run along the objects. `Q` holds the margins (1 at an
-    object's own class, which thus adds no error) and `dQ` their rates along a search direction.
-    `_probe` fills in `G`, `D` and `work`.
+    The state is 3 K + 3 rows, so that kernels run along the objects. `Q` holds the margins (1 at
+    an object's own class, which thus adds no error) and `dQ` their rates along a search direction.
+    `_probe` fills in `G` and `work`.
     """
 
-    def __init__(self, Z: Matrix, y: Array, weight: Array, K: int) -> None:
-        self.Z, self.y, self.weight = Z, y, weight
-        self.dense = isinstance(Z, np.ndarray)
-        self.Q, self.dQ, self.G, self.D = np.zeros((4, K, y.size))
-        self.work = np.empty((3, y.size))
-        self.tile = np.empty((_tile(Z.shape[1] * K, y.size), K))
+    dense = True
+
+    def __init__(self, rows: Matrix, y: Array, weight: Array, K: int, state: Any = None) -> None:
+        self.rows, self.y, self.weight, self.K = rows, y, weight, K
+        self.M = rows.shape[1] + (not self.dense)
+        self.state = state = np.zeros((3 * K + 3, y.size)) if state is None else state
+        self.Q, self.G, self.work = state[:K], state[K : 2 * K], state[2 * K : -K]
+        self.dQ, self.tile = state[-K:], np.empty((K, _tile(self.M * K, y.size)))
+
+    @property
+    def Z(self) -> Matrix:
+        return self.rows
 
     def squares(self) -> float:
         """Return the sum of the features' squares, without waking BLAS's threads."""
-        values = self.Z.reshape(-1) if self.dense else self.Z.data
-        return max(0.0, float(np.einsum("i,i->", values, values)) - self.y.size)
+        return max(0.0, float(np.einsum("ij,ij->", self.rows, self.rows)) - self.y.size)
 
     def margins(self, theta: Array, own: float, out: Array) -> None:
-        if self.dense:
-            _dense_margins(self.Z, theta, self.y, own, out, self.tile)
-        else:
-            _margins(self.Z @ theta, self.y, own, out, 0)
+        _dense_margins(self.rows, theta, self.y, own, out, self.tile, self.work)
 
     def probe(self, step: float, p: float, kappa: float) -> Probe:
-        results = self.G, self.D, self.work
-        return _probe(self.Q, self.dQ, step, self.y, self.weight, p, kappa, results)
+        out = self.G, self.work, np.zeros((5, self.y.size))
+        return _probe(self.Q, self.dQ, step, self.y, self.weight, p, kappa, out)
 
     def errors(self, p: float, kappa: float) -> float:
-        scratch = np.empty_like(self.G), np.empty_like(self.D), np.empty_like(self.work)
-        return _probe(self.Q, self.dQ, 0.0, self.y, self.weight, p, kappa, scratch)[0]
+        out = np.empty(self.G.shape), np.empty(self.work.shape), np.zeros((5, self.y.size))
+        return _probe(self.Q, self.dQ, 0.0, self.y, self.weight, p, kappa, out)[0]
 
     def place(self, theta: Array, p: float, kappa: float) -> Probe:
         self.margins(theta, 1.0, self.Q)
@@ -992,53 +1001,78 @@ class _Block:
         return self.probe(1.0, p, kappa)
 
     def advance(self, step: float) -> None:
-        self.dQ *= step
-        self.Q += self.dQ
+        _add(self.Q, step, self.dQ)
 
     def gradient(self) -> Array:
-        if not self.dense:
-            return self.Z.T @ self.G.T
-        total = np.zeros((2, self.Z.shape[1], len(self.G)))
-        _dense_gradient(self.Z, self.G, total, self.tile)
-        return total[0]
+        total = np.zeros((self.M, self.K))
+        _dense_gradient(self.rows, self.G, total, np.empty(total.shape), self.tile)
+        return total
 
-    def gram(self, weight: Array) -> Array:
-        """Return Z' diag(weight) Z."""
-        if not self.dense:
-            return (self.Z.T @ self.Z.multiply(weight[:, None])).toarray(order="C")
-        _gram(self.Z, weight, *self.gram_space)
-        return self.gram_space[0][0]
+    def gram(self, picked: Array, weight: Array) -> Array:
+        """Return the sum of weight * z z' over some objects."""
+        return _gram(self.rows, picked, weight, self.gram_space())
 
-    @cached_property
-    def gram_space(self) -> tuple[Array, Array]:
-        n, M = self.Z.shape
-        return np.empty((2, M, M)), np.empty((2, _tile(M * M, n), M))
+    def gram_space(self) -> Arrays:
+        M = self.M
+        return np.empty((2, M, M)), np.empty((2, _tile(M * M, self.y.size), M))
 
-    def hessian(self, share: float) -> Array:
-        n, M = self.Z.shape
-        H = np.zeros((len(self.G) - 1, M) * 2)
-        probed = self.G, self.D, self.work, self.sampled(share)
-        size = n if self.dense else _BLOCK_CELLS // M
-        for start in range(0, n, size):
-            Z = self.Z if self.dense else self.Z[start : start + size].toarray()
-            _add_hessian(Z, start, self.y, probed, H, self.gram_space)
+    def dense_parts(self, picked: Array) -> Iterable[Arrays]:
+        """Give some objects in parts: dense rows, and the objects' positions there and here."""
+        return [(self.rows, picked, picked)]
+
+    def hessian(self, share: float, p: float, kappa: float) -> Array:
+        H = np.zeros((self.K - 1, self.M) * 2)
+        for Z, there, here in self.dense_parts(self.curved(share)):
+            state, space = self.state[: -self.K].take(here, 1), self.gram_space()
+            _add_hessian(Z, there, self.y[here], state, (p, kappa, share), H, here.copy(), space)
         return H
 
-    def mean_curvature(self, share: float) -> Array:
-        return self.D.sum(axis=0) * (2 / (len(self.D) - 1)) * self.sampled(share)
+    def mean_hessian(self, share: float) -> Array:
+        picked = self.curved(share)
+        return self.gram(picked, self.work[2, picked] / share)
 
-    def sampled(self, share: float) -> Array:
-        """Return factors that let a share of the objects stand in for all."""
-        if share == 1:
-            return np.ones(self.y.size)
-        # Multiples of the golden ratio pick evenly, yet in no pattern that the data could have.
-        return ((np.arange(self.y.size) * 40503) & 0xFFFF < share * 0x10000) / share
+    def curved(self, share: float) -> Array:
+        """Return the positions of a share of the objects that have curvature."""
+        chosen = self.work[2] > 0
+        if share < 1:
+            # Multiples of the golden ratio pick evenly, yet in no pattern that the data could have.
+            chosen &= np.arange(chosen.size).astype(np.uint16) * 40503 <= int(share * 0xFFFF)
+        return chosen.nonzero()[0]
 
     def majorizer_weights(self, p: float, kappa: float) -> Array:
         """Return the paper's A: the majorizer's curvature in each object's mapped position."""
         A = np.zeros((4, self.y.size))
         _majorizer_weights(self.Q, self.y, self.weight, self.work[0], p, kappa, A)
         return A[0]
+
+
+class _SparseBlock(_Block):
+    """A block whose `rows` are a sparse X, to which adding the ones would cost a copy."""
+
+    dense = False
+
+    @cached_property
+    def Z(self) -> Matrix:
+        return sparse.hstack([sparse.csr_array(np.ones((self.y.size, 1))), self.rows], "csr")
+
+    def squares(self) -> float:
+        return _dot(self.rows.data, self.rows.data)
+
+    def margins(self, theta: Array, own: float, out: Array) -> None:
+        scores = self.rows @ theta[1:]
+        scores += theta[0]
+        _margins(scores.T, self.y, own, out, 0, self.work)
+
+    def gradient(self) -> Array:
+        return np.vstack([self.G.sum(axis=1), self.rows.T @ self.G.T])
+
+    def gram(self, picked: Array, weight: Array) -> Array:
+        Z = self.Z[picked]
+        return (Z.T @ Z.multiply(weight[:, None])).toarray(order="C")
+
+    def dense_parts(self, picked: Array) -> Iterable[Arrays]:
+        for part in np.array_split(picked, 1 + picked.size * self.M // _BLOCK_CELLS):
+            yield self.Z[part].toarray(), np.arange(part.size), part
 
 
 class _Design:
@@ -1056,37 +1090,45 @@ class _Design:
         n, parts = y.size, _block_count(X, K)
 
         def block(index: int) -> _Block:
-            rows = slice(index * n // parts, (index + 1) * n // parts)
             if sparse.issparse(X):
-                Z = sparse.hstack([sparse.csr_array(np.ones((n, 1))), X], format="csr")
-            else:
-                Z = np.empty((rows.stop - rows.start, X.shape[1] + 1))
-                Z[:, 0] = 1
-                np.subtract(X[rows], shift, out=Z[:, 1:])
+                return _SparseBlock(X, y, weight, K)
+            rows = slice(index * n // parts, (index + 1) * n // parts)
+            Z = np.empty((rows.stop - rows.start, X.shape[1] + 1))
+            Z[:, 0] = 1
+            np.subtract(X[rows], shift, out=Z[:, 1:])
             return _Block(Z, y[rows], weight[rows], K)
 
         self.blocks = list(each(block, range(parts)))
         self.n, self.dense = n, self.blocks[0].dense
-        self.cells = sum(block.Z.size for block in self.blocks)
+        self.cells = sum(block.rows.size for block in self.blocks)
 
     @cached_property
     def spread(self) -> float:
         """An object's mean |x|^2."""
-        return sum(self.each(_Block.squares, self.blocks)) / self.n
+        return sum(self.each(lambda block: block.squares(), self.blocks)) / self.n
 
     def densified(self) -> "_Design | None":
         """Return this sparse design as a dense one, if that is small enough."""
-        (block,), Z = self.blocks, self.blocks[0].Z
-        used = np.unique(Z.indices)[1:]
+        (block,), X = self.blocks, self.blocks[0].rows
+        used = np.unique(X.indices)
         if self.n * used.size > _MAX_DENSIFIED:
             return None
-        dense = _Design(Z[:, used].toarray(), block.y, block.weight, len(self.U))
-        basis = [*self.basis, sparse.identity(Z.shape[1], format="csc")[1:, used]]
+        dense = _Design(X[:, used].toarray(), block.y, block.weight, block.K)
+        basis = [*self.basis, sparse.identity(X.shape[1], format="csc")[:, used]]
         dense.centre = self.centre + _through(basis, dense.centre)
         dense.basis, dense.weighted = basis + dense.basis, self.weighted
         return dense
 
+    def without_features(self) -> "_Design":
+        """Return a design with the intercept alone, whose one block shares this one's state."""
+        (block,), bare = self.blocks, copy(self)
+        bare.blocks = [_Block(np.ones((self.n, 1)), block.y, block.weight, block.K, block.state)]
+        bare.dense, bare.cells, bare.spread = True, self.n, 0.0
+        return bare
+
     def to_theta(self, V: Array) -> Array:
+        if not np.count_nonzero(V):
+            return np.zeros((self.blocks[0].M, len(self.U)))
         W = _through([factor.T for factor in self.basis[::-1]], V[1:])
         return np.concatenate([V[:1] + self.centre @ V[1:], W]) @ self.U.T
 
@@ -1119,7 +1161,8 @@ def _space(X: Array) -> tuple[Array, Any, Array, list[Matrix]]:
     with suppress(np.linalg.LinAlgError):
         L = np.linalg.cholesky(rows @ rows.T)
         inverse = np.linalg.inv(L)
-        if 0 < _dot(L, L) * _dot(inverse, inverse) < 1e6 * n:  # else X X' has lost too many digits
+        # With a worse condition number, X X' has lost too many digits.
+        if 0 < float(np.vdot(L, L)) * float(np.vdot(inverse, inverse)) < 1e6 * n:
             return np.vstack([L, -L.sum(axis=0)]), 0.0, centre, [rows.T, inverse.T]
     basis, triangle = linalg.qr(X.T, mode="economic", overwrite_a=True, check_finite=False)
     return triangle.T, 0.0, centre, [basis]
@@ -1150,7 +1193,8 @@ def _block_count(X: Matrix, K: int) -> int:
 def _tile(cost: int, n: int) -> int:
     """Say how many of n rows, at `cost` multiplications each, to give BLAS at once."""
     serial = _BLAS_SERIAL // cost
-    return min(n, _MAX_TILE, serial if serial >= _MIN_TILE else n)
+    most = min(_MAX_TILE, serial if serial >= _MIN_TILE else n)
+    return math.ceil(n / math.ceil(n / most))  # equal parts
 
 
 # ---- Kernels ------------------------------------------------------------------------------------
@@ -1166,6 +1210,9 @@ def _kernel(function: Callable[..., Any], **options: Any) -> Any:
         return jit(cache=True)(function)
     except RuntimeError:  # no writable folder
         return jit()(function)
+
+
+_inlined = partial(_kernel, inline="always")  # spares a call, and compiling the function twice
 
 
 @_kernel
@@ -1273,123 +1320,133 @@ def _probe(
     """Evaluate the weighted errors at the margins Q + step dQ.
 
     Returns their sum, its two derivatives in `step`, and the number of curved margins. `out` is
-    (G, D, work). G receives the derivatives in the scores. Object i's Hessian in its margins is
-    diag(D[:, i]) - c[i] G[:, i] G[:, i]', with c in work[1]. work[0] is weight * norm^(1-p).
+    (G, work, five rows of zeros). G receives the derivatives in the scores. Object i's Hessian in
+    its margins is a diagonal less c[i] G[:, i] G[:, i]'. The rows of `work` receive
+    weight * norm^(1-p), c, and that diagonal's mean effect on a score.
     """
-    (K, n), (G, D, work) = Q.shape, out
-    scale, c, total = work[0], work[1], work[2]
-    for i in range(n):
-        total[i] = 0.0
+    (K, n), (G, work, sums) = Q.shape, out
+    scale, c = work[0], work[1]
+    value = first = second = curved = 0.0
     for k in range(K):
         for i in range(n):
             c[i] = _hinge(1 - (Q[k, i] + step * dQ[k, i]), kappa)[0] + _TINY
         _raise(c, p - 1)
         for i in range(n):
-            error, G[k, i], D[k, i] = _error(1 - (Q[k, i] + step * dQ[k, i]), c[i], p, kappa)
-            total[i] += error
+            rate = dQ[k, i]
+            error, slope, bend = _error(1 - (Q[k, i] + step * rate), c[i], p, kappa)
+            G[k, i] = slope
+            sums[0, i] += error
+            sums[1, i] += slope
+            sums[2, i] += bend
+            sums[3, i] += slope * rate
+            sums[4, i] += bend * rate * rate
+            curved += bend > 0
     for i in range(n):
-        scale[i] = 1 / total[i] if total[i] > 0 else 1.0
+        scale[i] = 1 / sums[0, i] if sums[0, i] > 0 else 1.0
     _raise(scale, 1 - 1 / p)
-    value = first = second = curved = 0.0
     for i in range(n):
-        scale[i] *= weight[i]
-        value += scale[i] * total[i]
-        c[i] = (p - 1) / (scale[i] * total[i] + _TINY) if total[i] > 0 else 0.0
-        total[i] = 0.0
+        factor = scale[i] * weight[i]
+        error, slope = factor * sums[0, i], factor * sums[3, i]
+        coupling = (p - 1) / (error + _TINY) if sums[0, i] > 0 else 0.0
+        value, first = value + error, first - slope
+        second += factor * sums[4, i] - coupling * slope * slope
+        work[0, i], work[1, i], work[2, i] = factor, coupling, factor * sums[2, i] * 2 / (K - 1)
     for k in range(K):
         for i in range(n):
             G[k, i] *= scale[i]
-            D[k, i] *= scale[i]
-            total[i] -= G[k, i] * dQ[k, i]
-            second += D[k, i] * dQ[k, i] * dQ[k, i]
-            curved += D[k, i] > 0
     for i in range(n):
-        first += total[i]
-        second -= c[i] * total[i] * total[i]
-        total[i] = 0.0
-    for k in range(K):
-        for i in range(n):
-            total[i] -= G[k, i]
-    for i in range(n):
-        G[y[i], i] = total[i]
+        G[y[i], i] = -scale[i] * sums[1, i]
     return value, first, second, curved
 
 
-@_kernel
-def _margins(scores: Array, y: Array, own: float, Q: Array, start: int) -> None:
+@_inlined
+def _margins(scores: Array, y: Array, own: float, Q: Array, start: int, work: Array) -> None:
     """Turn the scores of the objects from `start` on into margins, `own` at their own class."""
-    for i in range(len(scores)):
-        j = np.uintp(start + i)  # unsigned, which spares the test for a negative index
-        mine = scores[i, y[j]]
-        for k in range(scores.shape[1]):
-            Q[k, j] = mine - scores[i, k]
-        Q[y[j], j] = own
+    (K, n), first = scores.shape, np.uintp(start)  # unsigned spares the test for a negative index
+    for i in range(np.uintp(n)):
+        work[0, i] = scores[y[first + i], i]
+    for k in range(K):
+        for i in range(np.uintp(n)):
+            Q[k, first + i] = own if y[first + i] == k else work[0, i] - scores[k, i]
 
 
 @_kernel
-def _dense_margins(Z: Array, theta: Array, y: Array, own: float, Q: Array, tile: Array) -> None:
-    for start in range(0, len(Z), len(tile)):
-        rows = Z[start : start + len(tile)]
-        _margins(np.dot(rows, theta, tile[: len(rows)]), y, own, Q, start)
+def _dense_margins(
+    Z: Array, theta: Array, y: Array, own: float, Q: Array, tile: Array, work: Array
+) -> None:
+    size = tile.shape[1]
+    for done in range(0, len(Z), size):
+        start = min(done, len(Z) - size)  # the last tile overlaps the one before
+        _margins(np.dot(theta.T, Z[start : start + size].T, tile), y, own, Q, start, work)
 
 
 @_kernel
-def _add_product(A: Array, B: Array, total: Array) -> None:
-    """Add A' B to total[0], by way of total[1]."""
-    np.dot(A.T, B, total[1])
-    for a in range(total.shape[1]):
-        for b in range(total.shape[2]):
-            total[0, a, b] += total[1, a, b]
+def _add(A: Array, factor: float, B: Array) -> None:
+    for i in range(len(A)):
+        for j in range(A.shape[1]):
+            A[i, j] += factor * B[i, j]
 
 
 @_kernel
-def _dense_gradient(Z: Array, G: Array, total: Array, tile: Array) -> None:
-    for start in range(0, len(Z), len(tile)):
-        rows = Z[start : start + len(tile)]
-        for i in range(len(rows)):
-            for k in range(len(G)):
-                tile[i, k] = G[k, np.uintp(start + i)]
-        _add_product(rows, tile[: len(rows)], total)
+def _dense_gradient(Z: Array, G: Array, total: Array, part: Array, tile: Array) -> None:
+    K, size = tile.shape
+    for done in range(0, len(Z), size):
+        start = min(done, len(Z) - size)
+        for k in range(K):
+            for i in range(size):
+                tile[k, i] = G[k, np.uintp(start + i)] if start + i >= done else 0.0
+        _add(total, 1.0, np.dot(Z[start : start + size].T, tile.T, part))
 
 
-@_kernel
-def _gram(Z: Array, weight: Array, total: Array, work: Array) -> None:
-    """Set total[0] to Z' diag(weight) Z, from tiles of the rows that have weight."""
-    n, M = Z.shape
+@_inlined
+def _gram(Z: Array, picked: Array, weight: Array, space: Arrays) -> Array:
+    """Return the sum of weight[r] z z' over the rows z = Z[picked[r]], kept in `space`."""
+    (sums, tiles), M = space, Z.shape[1]
     for a in range(M):
         for b in range(M):
-            total[0, a, b] = 0.0
-    size = 0
-    for i in range(n):
-        if weight[i] != 0:
+            sums[0, a, b] = 0.0
+    for start in range(0, len(picked), tiles.shape[1]):
+        size = min(tiles.shape[1], len(picked) - start)
+        for r in range(size):
+            i, factor = np.uintp(picked[start + r]), weight[start + r]
             for a in range(M):
-                work[0, size, a] = Z[i, a]
-                work[1, size, a] = weight[i] * Z[i, a]
-            size += 1
-        if size == work.shape[1] or (size and i == n - 1):
-            _add_product(work[0, :size], work[1, :size], total)
-            size = 0
+                tiles[0, r, a] = Z[i, a]
+                tiles[1, r, a] = factor * Z[i, a]
+        _add(sums[0], 1.0, np.dot(tiles[0, :size].T, tiles[1, :size], sums[1]))
+    return sums[0]
 
 
 @_kernel
-def _add_hessian(Z: Array, start: int, y: Array, probed: Arrays, H: Array, space: Arrays) -> None:
-    """Add the objects from `start` on to H's upper blocks: one Gram matrix per pair of classes."""
-    (G, D, work, factor), (gram, tile) = probed, space
-    K, (n, M) = len(G), Z.shape
-    c, weight = work[1], work[2]
+def _add_hessian(
+    Z: Array, rows: Array, y: Array, state: Array, model: tuple[float, ...], H: Array,
+    picked: Array, space: Arrays,
+) -> None:  # fmt: skip
+    """Add the objects Z[rows] to H's upper blocks: one Gram matrix per pair of classes.
+
+    `state` is a copy of their Q, G and work. It is overwritten, like `picked`.
+    """
+    (p, kappa, share), K, n, M = model, len(H) + 1, len(rows), Z.shape[1]
+    weight, c = state[2 * K], state[2 * K + 1]
+    for k in range(K):  # each margin gives way to its curvature, which is proportional to G
+        for i in range(n):
+            _, slope, bend = _error(1 - state[k, i], 1.0, p, kappa)
+            state[k, i] = state[K + k, i] * (bend / slope) if slope > 0 else 0.0
     for j in range(K - 1):
         for k in range(j + 1, K):
-            for row in range(n):
-                i = np.uintp(start + row)
-                own = D[k, i] * (y[i] == j) + D[j, i] * (y[i] == k)
-                weight[row] = factor[i] * (own + c[i] * G[j, i] * G[k, i])
-            _gram(Z, weight, gram, tile)
+            for i in range(n):
+                own = state[k, i] * (y[i] == j) + state[j, i] * (y[i] == k)
+                weight[i] = (own + c[i] * state[K + j, i] * state[K + k, i]) / share
+            size = 0
+            for i in range(n):  # a branch here would be mispredicted
+                picked[np.uintp(size)], weight[np.uintp(size)] = rows[i], weight[i]
+                size += weight[i] != 0
+            gram = _gram(Z, picked[:size], weight, space)
             for a in range(M):
                 for b in range(M):
-                    H[j, a, j, b] += gram[0, a, b]
+                    H[j, a, j, b] += gram[a, b]
                 for b in range(M if k < K - 1 else 0):
-                    H[k, a, k, b] += gram[0, a, b]
-                    H[j, a, k, b] -= gram[0, a, b]
+                    H[k, a, k, b] += gram[a, b]
+                    H[j, a, k, b] -= gram[a, b]
 
 
 @_kernel
@@ -1430,8 +1487,8 @@ def _sweep(
                     score, squares = score + Z[i, j] * W[k, j], squares + Z[i, j] * Z[i, j]
                 scores[k] += score
         if csr is not None:
-            for entry in range(csr[0][i] + np.uint64(1), csr[0][i + 1]):
-                j, x = csr[1][entry], csr[2][entry]
+            for entry in range(csr[0][i], csr[0][i + 1]):
+                j, x = csr[1][entry] + np.uint64(1), csr[2][entry]
                 squares += x * x
                 for k in range(K):
                     scores[k] += x * W[j, k]
@@ -1451,8 +1508,8 @@ def _sweep(
                 for j in range(1, Z.shape[1] if step else 1):
                     W[k, j] += step * Z[i, j]
         if csr is not None:
-            for entry in range(csr[0][i] + np.uint64(1), csr[0][i + 1]):
-                j, x = csr[1][entry], rate * csr[2][entry]
+            for entry in range(csr[0][i], csr[0][i + 1]):
+                j, x = csr[1][entry] + np.uint64(1), rate * csr[2][entry]
                 for k in range(K):
                     W[j, k] += x * move[k]
     for i in range(len(state)):  # the step of the method of multipliers
@@ -1461,7 +1518,7 @@ def _sweep(
     return change
 
 
-@partial(_kernel, inline="always")  # a call per object would cost a third more
+@_inlined
 def _settle(
     state: Array, own: int, weight: float, reach: float, p: float, kappa: float, work: Array
 ) -> None:
