@@ -573,7 +573,7 @@ def _majorization(loss: "_Loss", options: _Options) -> Iterations:
 def _auto(loss: "_Loss", options: _Options) -> Iterations:
     """The fast way to the optimum."""
     tolerance = max(30 * options.epsilon, _ROUNDING)
-    blocks, zero = loss.design.blocks, np.zeros_like(loss.theta)
+    blocks, zero = loss.design.blocks, np.zeros(loss.theta.shape)
     if not any(np.count_nonzero(block.y - blocks[0].y[0]) for block in blocks):
         zero[0, blocks[0].y[0]] = 2  # one class has all the weight, so an intercept makes L zero
         yield loss.place(zero), True
@@ -643,7 +643,7 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
     t, state = np.zeros(K), np.zeros((n, 3, K))
     sweep = partial(_sweep, *rows, block.y, block.weight, model, (t, W, state, np.empty((4, K))))
     shuffle = np.random.default_rng(0).permutation
-    target, record, idle = tolerance * loss.value, math.inf, 0
+    target, record, idle = tolerance * loss.value / 4, math.inf, 0
     while idle < _PATIENCE:
         change = sweep(shuffle(n))
         record, idle = (change, 0) if change < record / 2 else (record, idle + 1)
