@@ -18,7 +18,7 @@ M. N. Tabassum and E. Ollila, "Compressive Regularized Discriminant Analysis of
 High-Dimensional Data with Applications to Microarray Studies", ICASSP (2018).
 
 Part of msvm-crda. Free software under the GNU General Public License, version 3
-or later, without any warranty. Needs NumPy, SciPy and Numba.
+or later, without any warranty. Needs NumPy and Numba.
 """
 
 import math
@@ -64,7 +64,7 @@ _UNDERFLOW = 1e-290  # a sum of squares below this has lost digits
 
 # Tuning, which decides speed and memory but not the results
 _CACHE_CELLS = 2**13  # power sums of one kind to keep at a time
-_TILE = 120  # the side of a small product; a power of two would make its rows clash in the cache
+_TILE = 120  # samples to score at a time; a power of two would make rows clash in the cache
 
 
 # ---- Results ------------------------------------------------------------------------------------
@@ -144,7 +144,7 @@ class CRDA0Result:
     def _scores(self, Xt: Array) -> Array:
         kept = self.features
         B, centred = self.B[kept], Xt[kept].astype(float, copy=False)
-        centred -= self.muX[kept, None]
+        centred -= self.muX[kept][:, None]
         with np.errstate(all="ignore"):
             scores = centred.T @ B + (
                 np.log(self.prior) - np.einsum("jg,jg->g", self.M[kept], B) / 2
@@ -365,7 +365,7 @@ def hard_threshold(
     if q == "var" and B.shape[1] < 2:
         raise ValueError("q='var' needs a B with at least two columns; use another q")
     K, ranking = _select(B, None if K is None else _count("K", K, 1), q, 0.0)
-    kept = np.zeros_like(B)
+    kept = np.zeros(B.shape)
     _copy_rows(B, ranking[:K], kept)
     return Thresholded(kept, K, ranking)
 
@@ -387,7 +387,10 @@ def crda_regparam(X: ArrayLike, centerX: bool = True) -> float:
     """
     X, centerX = _table("X", X), _flag("centerX", centerX)
     data = _Data(X, np.zeros(X.shape[1], np.intp), 1, about_mean=centerX)
-    return data.part(None).regparam(centerX)
+    if not centerX:
+        data.replace_means(np.zeros((len(X), 1)))
+    scatter = data.gram[: data.n, : data.n]
+    return _ell2_weight(len(X), data.n, [scatter], scatter.trace(), data.g2[-1])
 
 
 def _coefficients(X: Any, y: Array, G: int, al: float | None) -> tuple[Array, Array, float]:
@@ -412,8 +415,7 @@ def _lengths(Bt: Array, selectors: tuple[Selector, ...]) -> Array:
         shares = np.divide(sizes, sizes[-1], out=np.zeros_like(sizes), where=sizes[-1] > 0)
         return sizes[-1:] * (shares**q).sum(axis=0) ** (1 / float(q))
     lengths = np.zeros((5, Bt.shape[1]))
-    exponent = math.frexp(max(Bt.max(), -Bt.min(), _UNDERFLOW))[1]
-    _row_lengths(Bt, 2.0**-exponent, lengths)  # an exact scaling, which keeps squares in range
+    _row_lengths(Bt, lengths)
     return lengths[SELECTORS.index(q) :][: len(selectors)]
 
 
@@ -427,10 +429,10 @@ def _ranking(lengths: Array, tie: float = _TIE) -> Array:
 
     Discrete data and duplicates give many equal lengths, which rounding must not reorder.
     """
-    order = np.argsort(-lengths)  # many times faster than a stable sort, but ties need mending
+    order = (-lengths).argsort()  # many times faster than a stable sort, but ties need mending
     ranked = lengths[order]
     drops = ranked[1:] < ranked[:-1] * (1 - tie)
-    if drops.all():
+    if np.count_nonzero(drops) == drops.size:
         return order
     run = np.concatenate([[0], drops.cumsum()]) * order.size
     return np.sort(run + order) - run
@@ -476,18 +478,18 @@ def _fit_folds(data: "_Data", al: float | None, centred: bool) -> Iterator["_Fit
 
 def _error_rates(fit: "_Fit", prior: Array, grid: Array, selectors: tuple[Selector, ...]) -> Array:
     """Return the error rates on the samples that a fit held out, grid x selectors."""
-    (G, p), size = fit.B.shape, fit.held.stop - fit.held.start
-    batch = min(size, _TILE)
-    work = np.zeros((_TILE, batch)), np.empty((_TILE, G)), np.empty((3, G, batch))
-    model = fit.B, fit.midpoints, np.log(prior[fit.classes]), fit.classes
-    count = partial(_count_errors, fit.data.Y, fit.data.y, (fit.held.start, fit.held.stop), model)
-    errors, sparse = np.zeros((len(selectors), grid.size)), grid[grid < p]
-    for row, lengths in zip(errors, _lengths(fit.B, selectors), strict=True):
-        count(_ranking(lengths).view(np.uintp), sparse, work, row)
-    if grid[-1] == p:  # with every feature kept, the selectors agree
-        count(np.arange(p, dtype=np.uintp), grid[-1:], work, errors[0, -1:])
-        errors[:, -1] = errors[0, -1]
-    return errors.T / size
+    (G, p), (start, stop, _) = fit.B.shape, fit.held.indices(len(fit.data.y))
+    batch = min(stop - start, _TILE)
+    terms, x, tables = np.empty((p, G, 2)), np.empty((p, batch)), np.empty((2, G, batch))
+    _by_feature(fit.B, fit.midpoints, terms)
+    rankings = np.array([_ranking(row) for row in _lengths(fit.B, selectors)]).view(np.uintp)
+    model = terms, np.log(prior[fit.classes]), fit.classes, rankings
+    errors = np.zeros((len(selectors), grid.size))
+    for first in range(start, stop, batch):
+        y = fit.data.y[first : min(stop, first + batch)]
+        _restore(fit.data.Y, first, y + len(fit.data.y), x)
+        _count_errors(x, y, model, grid, tables, errors)
+    return errors.T / (stop - start)
 
 
 def _choose(cverr: Array, in_core: Array) -> tuple[int, int]:
@@ -527,7 +529,7 @@ class _Data:
     ) -> None:  # fmt: skip
         p, n = X.shape
         folds = np.zeros(n, np.intp) if folds is None else folds
-        self.X, self.order = X, np.argsort(folds, kind="stable")
+        self.X, self.order = X, folds.argsort(kind="stable")
         self.y, self.bounds = y[self.order], np.concatenate([[0], np.bincount(folds).cumsum()])
         fitted = self.bounds[: -1 if spare_last else None]
         self.n, self.wide = int(fitted[-1]), p > n
@@ -608,7 +610,7 @@ class _Part:
         self.data, self.held, self.g2 = data, held, g2
         member = data.y[held, None] == np.arange(data.counts.size)
         counts = data.counts - member.sum(axis=0)
-        self.classes = np.flatnonzero(counts)
+        self.classes = counts.nonzero()[0]
         self.counts, self.n = counts[self.classes], int(counts.sum())
         # Residuals sum to zero in each class, so those held out tell how far its mean drifts.
         out = data.columns[:, held]
@@ -624,14 +626,9 @@ class _Part:
             self.scatter = data.gram - out @ out.T - (drift * counts) @ drift.T
         self.within = float(self.scatter.trace())
 
-    def origin(self, centred: bool) -> Array:
-        return self.mean if centred else -self.data.columns[:, -1:]
-
-    def regparam(self, centred: bool = True) -> float:
+    def regparam(self) -> float:
         """Estimate al from the total scatter: that within classes plus that between them."""
-        if self.n < 4:
-            raise ValueError(f"X has {self.n} samples, but estimating al needs at least 4; pass al")
-        spread = (self.means - self.origin(centred)) * np.sqrt(self.counts)
+        spread = (self.means - self.mean) * np.sqrt(self.counts)
         if self.data.wide:
             cross = self.cross @ spread
             blocks = [self.scatter, spread.T @ self.data.gram @ spread, cross * math.sqrt(2)]
@@ -639,10 +636,7 @@ class _Part:
         else:
             blocks = [self.scatter + spread @ spread.T]
             trace = blocks[0].trace()
-        if not trace > _UNDERFLOW:
-            raise ValueError("X has no variance, or too little to square; check or rescale it")
-        concentration = sum(np.vdot(unit, unit) for unit in (block / trace for block in blocks))
-        return _ell2_weight(len(self.data.X), self.n, float(concentration), float(self.g2))
+        return _ell2_weight(len(self.data.X), self.n, blocks, trace, self.g2)
 
     def fit(self, al: float | None, centred: bool) -> _Fit:
         data, p, G = self.data, len(self.data.X), self.classes.size
@@ -651,10 +645,10 @@ class _Part:
         al = self.regparam() if al is None else al
         if not self.within > max(_UNDERFLOW, _NOISE * data.between):
             raise ValueError("X has no variance within classes, or too little to square")
-        if 1 - al < p * np.finfo(float).eps:
+        if 1 - al < p * math.ulp(1.0):
             raise ValueError(f"al = {al} is too near 1 for {p} features; lower it")
         eta = (1 - al) * self.within / (self.n * p)
-        origin = self.origin(centred)
+        origin = self.mean if centred else -data.columns[:, -1:]
         M = self.means - origin
         Sigma = self.scatter * (al / self.n / eta)  # over eta
         Sigma.flat[:: len(Sigma) + 1] += 1
@@ -668,9 +662,14 @@ class _Part:
         return _Fit(B / eta, origin + M / 2, al, self.classes, data, self.held)
 
 
-def _ell2_weight(p: int, n: int, concentration: float, g2: float) -> float:
-    """Return al, given tr(S^2) / tr(S)^2 and the features' mean excess kurtosis g2."""
-    kurtosis = (n - 1) / ((n - 2) * (n - 3)) * ((n + 1) * g2 + 6)
+def _ell2_weight(p: int, n: int, blocks: list[Array], trace: float, g2: float) -> float:
+    """Return al, given the scatter's entries in blocks, its trace and the mean excess kurtosis."""
+    if n < 4:
+        raise ValueError(f"X has {n} samples, but estimating al needs at least 4; pass al")
+    if not trace > _UNDERFLOW:
+        raise ValueError("X has no variance, or too little to square; check or rescale it")
+    concentration = float(sum(np.vdot(unit, unit) for unit in (block / trace for block in blocks)))
+    kurtosis = (n - 1) / ((n - 2) * (n - 3)) * ((n + 1) * float(g2) + 6)
     kappa = max(kurtosis / 3, -2 / (p + 2) * 39 / 40)  # just inside the elliptical lower bound
     tau2 = kappa / n
     tau1 = 1 / (n - 1) + tau2
@@ -696,17 +695,22 @@ def _kernel(function: Callable[..., Any]) -> Any:
 
 
 @_kernel
-def _row_lengths(Bt: Array, unit: float, lengths: Array) -> None:
-    """Add up the lengths of the rows of `unit * B` by `SELECTORS`, the variance times G^2 (G-1).
+def _row_lengths(Bt: Array, lengths: Array) -> None:
+    """Add up the lengths of B's rows by `SELECTORS`, each kind times a factor of its own.
 
     `lengths` starts at zero and has a fifth row, for the rows' sums.
     """
-    G, p = Bt.shape
+    (G, p), largest = Bt.shape, _UNDERFLOW
     for g in range(G):
         for j in range(p):
-            lengths[0, j] = max(lengths[0, j], abs(unit * Bt[g, j]))
-            lengths[2, j] += (unit * Bt[g, j]) ** 2
+            lengths[0, j] = max(lengths[0, j], abs(Bt[g, j]))
+    for j in range(p):
+        if lengths[0, j] > largest:
+            largest = lengths[0, j]
+    unit = math.ldexp(1.0, -math.frexp(largest)[1])  # an exact scaling that keeps squares in range
+    for g in range(G):
         for j in range(p):
+            lengths[2, j] += (unit * Bt[g, j]) ** 2
             lengths[3, j] += abs(unit * Bt[g, j])
             lengths[4, j] += unit * Bt[g, j]
     for g in range(G):
@@ -726,39 +730,35 @@ def _copy_rows(B: Array, rows: Array, out: Array) -> None:
 @_kernel
 def _split_means(Y: Array, start: int, stop: int, y: Array, counts: Array, fitted: int) -> None:
     """Turn the samples in Y[:, start:stop] into residuals, class means and centre; see `_Data`."""
-    n, features = len(y), range(np.uintp(start), np.uintp(stop))
-    centre = Y[-1]
+    n, features, centre = len(y), range(stop - start), Y[-1, start:]
     for j in features:  # measured from one of its values, a constant feature is exactly zero
-        centre[j] = Y[0, j]
+        centre[j] = Y[0, start + j]
     for i in range(fitted):
+        row, mean = Y[i, start:], Y[n + y[i], start:]
         for j in features:
-            Y[n + y[i], j] += Y[i, j] - centre[j]
+            mean[j] += row[j] - centre[j]
     for g in range(len(counts)):
+        mean = Y[n + g, start:]
         for j in features:
-            Y[n + g, j] /= max(counts[g], 1)
+            mean[j] /= max(counts[g], 1)
     for i in range(n):
+        row, mean = Y[i, start:], Y[n + y[i], start:]
         for j in features:
-            Y[i, j] = (Y[i, j] - centre[j]) - Y[n + y[i], j]
-    for j in features:
-        mean = 0.0
+            row[j] = (row[j] - centre[j]) - mean[j]
+    for j in range(start, stop):
+        overall = 0.0
         for g in range(len(counts)):
-            mean += counts[g] * Y[n + g, j]
+            overall += counts[g] * Y[n + g, j]
         for g in range(len(counts)):
-            Y[n + g, j] -= mean / fitted
-        centre[j] += mean / fitted
+            Y[n + g, j] -= overall / fitted
+        Y[-1, j] += overall / fitted
 
 
 @_kernel
-def _add_powers(Y: Array, start: int, reference: Array, unit: Array, sums: Array) -> None:
-    """Add the first four powers of `(row - reference) * unit` to `sums`, for each row of Y."""
-    for i in range(len(Y)):
-        row = Y[i, start:]
-        for j in range(len(unit)):
-            d = (row[j] - reference[j]) * unit[j]
-            sums[0, j] += d
-            sums[1, j] += d * d
-            sums[2, j] += d * d * d
-            sums[3, j] += (d * d) * (d * d)
+def _add(A: Array, B: Array, out: Array) -> None:
+    for k in range(len(A)):
+        for j in range(A.shape[1]):
+            out[k, j] = A[k, j] + B[k, j]
 
 
 @_kernel
@@ -773,26 +773,31 @@ def _add_kurtoses(
     """
     folds, n, size = len(bounds) - 1, bounds[-1], work.shape[3]
     own, before, rest = work[0], work[1], work[2]
-    reference, unit = own[folds, 0], own[folds, 1]
-    for j in range(size):
-        reference[j] = Y[0, start + j] * about_mean
+    origin, unit = own[folds, 0], own[folds, 1]
+    reference = Y[0, start:] if about_mean else origin
     for i in range(n):
         row = Y[i, start:]
         for j in range(size):
             unit[j] = max(unit[j], abs(row[j] - reference[j]))
     for j in range(size):
         unit[j] = 1 / (unit[j] + _UNDERFLOW)  # keeps fourth powers in range
+    for f in range(folds + 1):
+        if f < folds:
+            sums, first, last = own[f], bounds[f], bounds[f + 1]
+        else:  # the reference lies in the first fold, so the rest of that one needs another
+            sums, first, last, reference = rest[0], bounds[1], n, Y[n - 1, start:]
+        for i in range(first, last):
+            row = Y[i, start:]
+            for j in range(size):
+                d = (row[j] - reference[j]) * unit[j]
+                sums[0, j] += d
+                sums[1, j] += d * d
+                sums[2, j] += d * d * d
+                sums[3, j] += (d * d) * (d * d)
     for f in range(folds):
-        _add_powers(Y[bounds[f] : bounds[f + 1]], start, reference, unit, own[f])
-        for k in range(4):
-            for j in range(size):
-                before[f + 1, k, j] = before[f, k, j] + own[f, k, j]
+        _add(before[f], own[f], before[f + 1])
     for f in range(folds - 2, 0, -1):
-        for k in range(4):
-            for j in range(size):
-                rest[f, k, j] = rest[f + 1, k, j] + own[f + 1, k, j]
-    # The reference lies in the first fold, so the rest of that one needs another.
-    _add_powers(Y[bounds[1] : n], start, Y[n - 1, start:], unit, rest[0])
+        _add(rest[f + 1], own[f + 1], rest[f])
     for f in range(0 if folds > 1 else 1, folds + 1):
         count = n - (bounds[f + 1] - bounds[f] if f < folds else 0)
         for j in range(size):
@@ -805,51 +810,68 @@ def _add_kurtoses(
 
 
 @_kernel
-def _count_errors(
-    Y: Array, y: Array, held: tuple[int, int], model: tuple[Array, ...], ranking: Array,
-    grid: Array, work: tuple[Array, ...], errors: Array,
-) -> None:  # fmt: skip
-    """Count the held-out samples that are misclassified with the first K features, for each K.
-
-    The scores are running sums down the ranking, made of small products of gathered features.
-    """
-    (Bt, midpoints, log_prior, classes), (x, b, tables) = model, work
-    scores, product, top, best = tables[0], tables[1], tables[2, 0], tables[2, 1]
-    for start in range(held[0], held[1], len(top)):
-        size, done = min(len(top), held[1] - start), 0
+def _by_feature(Bt: Array, midpoints: Array, terms: Array) -> None:
+    """Lay out what each feature adds to the scores, x * terms[j, g, 0] - terms[j, g, 1]."""
+    for j in range(len(terms)):
         for g in range(len(Bt)):
-            for i in range(size):
+            terms[j, g, 0], terms[j, g, 1] = Bt[g, j], Bt[g, j] * midpoints[g, j]
+
+
+@_kernel
+def _restore(Y: Array, first: int, means: Array, x: Array) -> None:
+    """Add the rows `means` of Y to the residuals from row `first` on, into the columns of x."""
+    for start in range(0, len(x), 64):  # so that both layouts stay in the cache
+        for i in range(len(means)):
+            residual, mean = np.uintp(first + i), np.uintp(means[i])
+            for j in range(np.uintp(start), np.uintp(min(start + 64, len(x)))):
+                x[j, i] = Y[residual, j] + Y[mean, j]
+
+
+@_kernel
+def _count_errors(
+    x: Array, y: Array, model: tuple[Array, ...], grid: Array, tables: Array, errors: Array
+) -> None:
+    """Count the columns of x that the first K features misclassify, for each ranking and K.
+
+    The scores are running sums down the ranking, four features at a time.
+    """
+    (terms, log_prior, classes, rankings), samples = model, range(len(y))
+    scores, top, best = tables[0], tables[1, 0], tables[1, 1]
+    for r in range(len(rankings)):
+        for g in range(len(scores)):
+            for i in samples:
                 scores[g, i] = log_prior[g]
         for row in range(len(grid)):
-            while done < grid[row]:
-                kept = ranking[done : min(grid[row], done + len(x))]
-                done += len(kept)
-                for i in range(size):
-                    residual, mean = np.uintp(start + i), np.uintp(len(y) + y[start + i])
-                    for k in range(len(kept)):
-                        x[k, i] = Y[residual, kept[k]] + Y[mean, kept[k]]
-                for g in range(len(Bt)):
-                    for k in range(len(kept)):
-                        b[k, g] = Bt[g, kept[k]]
-                np.dot(b[: len(kept)].T, x[: len(kept)], product)
-                for g in range(len(Bt)):
-                    offset = 0.0
-                    for k in range(len(kept)):
-                        offset += b[k, g] * midpoints[g, kept[k]]
-                    for i in range(size):
-                        scores[g, i] += product[g, i] - offset
-            for i in range(size):
+            last = grid[row] - 1
+            if r and grid[row] == len(x):  # with every feature kept, the rankings agree
+                errors[r, row] = errors[0, row]
+                break
+            for k in range(grid[row - 1] if row else 0, last + 1, 4):
+                # Past the last feature, it is repeated with a weight of zero.
+                a, b = rankings[r, k], rankings[r, min(k + 1, last)]
+                c, d = rankings[r, min(k + 2, last)], rankings[r, min(k + 3, last)]
+                wb, wc, wd = k + 1 <= last, k + 2 <= last, k + 3 <= last
+                for g in range(len(scores)):
+                    A, B = terms[a, g, 0], wb * terms[b, g, 0]
+                    C, D = wc * terms[c, g, 0], wd * terms[d, g, 0]
+                    offset = terms[a, g, 1] + wb * terms[b, g, 1]
+                    offset += wc * terms[c, g, 1] + wd * terms[d, g, 1]
+                    for i in samples:
+                        scores[g, i] += (
+                            A * x[a, i] + B * x[b, i] + C * x[c, i] + D * x[d, i] - offset
+                        )
+            for i in samples:
                 top[i], best[i] = scores[0, i], classes[0]
-            for g in range(1, len(Bt)):
+            for g in range(1, len(scores)):
                 label = float(classes[g])
-                for i in range(size):
+                for i in samples:
                     # Labels rise, so this takes the new leader's without a branch, and vectorises.
                     best[i] = max(best[i], label * (scores[g, i] > top[i]))
                     top[i] = max(top[i], scores[g, i])
             wrong = 0
-            for i in range(size):
-                wrong += best[i] != y[np.uintp(start + i)]
-            errors[row] += wrong
+            for i in samples:
+                wrong += best[i] != y[i]
+            errors[r, row] += wrong
 
 
 # ---- Input checks -------------------------------------------------------------------------------
@@ -892,10 +914,9 @@ def _real(name: str, value: Any) -> Array:
 def _numbers(name: str, value: Any) -> Array:
     """Convert to an array of real numbers whose squares can be summed."""
     array = _real(name, value)
-    if (
-        array.size
-        and not -MAX_MAGNITUDE <= float(array.min()) <= float(array.max()) <= MAX_MAGNITUDE
-    ):
+    if array.dtype.kind != "f" or (array.size <= 10_000 and float(np.vdot(array, array)) < 1e300):
+        return array  # the quickest check, up to the size at which it would wake BLAS's threads
+    if not -MAX_MAGNITUDE <= float(array.min()) <= float(array.max()) <= MAX_MAGNITUDE:
         if np.isfinite(array).all():
             raise ValueError(
                 f"{name} has values beyond {MAX_MAGNITUDE:g}, whose squares overflow; rescale it"
@@ -905,7 +926,7 @@ def _numbers(name: str, value: Any) -> Array:
 
 
 def _flat(name: str, array: Array, size: int | None = None) -> Array:
-    if array.size != max(array.shape, default=1) and array.size:
+    if array.ndim > 1 and array.size not in (0, max(array.shape)):
         hint = " (for one-hot labels, take the argmax over the classes)" * (name == "y")
         raise ValueError(f"{name} must be a vector, but has shape {array.shape}{hint}")
     if size is not None and array.size != size:
@@ -920,7 +941,7 @@ def _vector(name: str, value: Any, size: int | None = None) -> Array:
 def _scalar(name: str, value: Any, allowed: Callable[[float], bool], rule: str) -> float:
     if value is None:
         raise TypeError(f"{name} must be {rule}, not None")
-    number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1).item()
+    number = value if isinstance(value, float | int) else _flat(name, _real(name, value), 1).item()
     if not (abs(number) <= MAX_MAGNITUDE and allowed(float(number))):
         raise ValueError(f"{name} must be {rule}, not {number}")
     return float(number)

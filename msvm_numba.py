@@ -295,9 +295,9 @@ def group_weights(y: ArrayLike) -> Array:
 
 
 def _scores(X: Matrix, W: Array, t: Array) -> Array:
-    X = X if sparse.issparse(X) else _real("X", X)
+    X = X if (is_sparse := sparse.issparse(X)) else _real("X", X)
     X = X.reshape((1, -1) if X.size else (0, len(W))) if X.ndim < 2 else X
-    X = _table("X", X) if sparse.issparse(X) else X
+    X = _table("X", X) if is_sparse else X
     if X.shape[1:] != W.shape[:1]:
         raise ValueError(
             f"X has shape {X.shape}, but the model has {len(W)} features; "
@@ -1615,10 +1615,9 @@ def _real(name: str, value: Any) -> Array:
 def _numbers(name: str, value: Any) -> Array:
     """Convert to an array of real numbers whose squares can be summed."""
     array = _real(name, value)
-    if (
-        array.size
-        and not -MAX_MAGNITUDE <= float(array.min()) <= float(array.max()) <= MAX_MAGNITUDE
-    ):
+    if array.dtype.kind != "f" or (array.size <= 10_000 and float(np.vdot(array, array)) < 1e300):
+        return array  # the quickest check, up to the size at which it would wake BLAS's threads
+    if not -MAX_MAGNITUDE <= float(array.min()) <= float(array.max()) <= MAX_MAGNITUDE:
         if np.isfinite(array).all():
             raise ValueError(
                 f"{name} has values beyond {MAX_MAGNITUDE:g}, whose squares overflow; rescale it"
@@ -1628,7 +1627,7 @@ def _numbers(name: str, value: Any) -> Array:
 
 
 def _flat(name: str, array: Array, size: int | None = None) -> Array:
-    if array.size != max(array.shape, default=1) and array.size:
+    if array.ndim > 1 and array.size not in (0, max(array.shape)):
         hint = " (for one-hot labels, take the argmax over the classes)" * (name == "y")
         raise ValueError(f"{name} must be a vector, but has shape {array.shape}{hint}")
     if size is not None and array.size != size:
@@ -1643,7 +1642,7 @@ def _vector(name: str, value: Any, size: int | None = None) -> Array:
 def _scalar(name: str, value: Any, allowed: Callable[[float], bool], rule: str) -> float:
     if value is None:
         raise TypeError(f"{name} must be {rule}, not None")
-    number = value if type(value) in (float, int) else _flat(name, _real(name, value), 1).item()
+    number = value if isinstance(value, float | int) else _flat(name, _real(name, value), 1).item()
     if not (abs(number) <= MAX_MAGNITUDE and allowed(float(number))):
         raise ValueError(f"{name} must be {rule}, not {number}")
     return float(number)
