@@ -64,6 +64,7 @@ _UNDERFLOW = 1e-290  # a sum of squares below this has lost digits
 
 # Tuning, which decides speed and memory but not the results
 _CACHE_CELLS = 2**13  # power sums of one kind to keep at a time
+_SMALL_CELLS = 2**19  # numbers whose memory does not matter
 _TILE = 120  # samples to score at a time; a power of two would make rows clash in the cache
 
 
@@ -460,7 +461,8 @@ def _default_grid(lengths: Array, nK: int) -> tuple[Array, int]:
 
 def _fit_folds(data: "_Data", al: float | None, centred: bool) -> Iterator["_Fit"]:
     """Fit without each fold in turn. Several folds share each pass over the data."""
-    count, batch = len(data.bounds) - 1, 1 + data.n // (2 * data.counts.size + 1)
+    room = max(data.n // 4, _SMALL_CELLS // len(data.X))  # for rows of results, beside X's n
+    count, batch = len(data.bounds) - 1, 1 + room // (2 * data.counts.size)
     for first in range(0, count, batch):
         try:
             fits = [data.part(f).fit(al, centred) for f in range(first, min(first + batch, count))]
