@@ -94,7 +94,7 @@ _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misle
 _WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width, kappa + 1, changes
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
 _TRIVIAL = 3  # factorizations per iteration's cost, beyond which dual ascent cannot gain
-_PATIENCE = 20  # sweeps in which dual ascent must halve its changes
+_PATIENCE = 20  # the most sweeps in which dual ascent must halve its changes
 _OVERRELAXATION = 1.4  # of dual ascent; anything below 2 converges
 
 
@@ -586,11 +586,12 @@ def _auto(loss: "_Loss", options: _Options) -> Iterations:
 
 
 def _descend(loss: "_Loss", tolerance: float) -> Iterations:
-    """Newton's method, led by dual ascent on sparse and wide data unless the Hessian is tiny."""
+    """Newton's method, led by dual ascent if the data are sparse or the coefficients many."""
     design, start, value = loss.design, loss.theta, loss.value
-    if (not design.dense or len(start) >= design.n) and loss.iteration_cost(1.0) < _TRIVIAL:
+    if (not design.dense or start.size >= design.n) and loss.iteration_cost(1.0) < _TRIVIAL:
         yield from _dual_ascent(loss, tolerance)
-        if not loss.value <= value:
+        # A half-finished ascent is a worse start for Newton's method than none.
+        if not loss.value <= value or (loss.factorable() and loss.excess(loss.gradient(), 1) > 1):
             loss.place(start)
         if not design.dense and not loss.factorable() and (dense := design.densified()):
             loss.design = dense  # where Newton's method has a smaller system, or a better estimate
@@ -644,12 +645,15 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
     sweep = partial(_sweep, *rows, block.y, block.weight, model, (t, W, state, np.empty((4, K))))
     shuffle = np.random.default_rng(0).permutation
     target, record, idle = tolerance * loss.value / 4, math.inf, 0
-    while idle < _PATIENCE:
+    patience = _patience(loss, 0)
+    while idle < patience:
         change = sweep(shuffle(n))
         record, idle = (change, 0) if change < record / 2 else (record, idle + 1)
         if not change < math.inf:
             return
-        if change > target and idle < _PATIENCE:
+        if idle and block.dense:
+            patience = _patience(loss, np.count_nonzero(state[:, 1]))
+        if change > target and idle < patience:
             support = np.flatnonzero(state[np.arange(n), 0, block.y])
             for _ in range(3 if support.size < 0.7 * n else 0):  # the others will hardly move
                 sweep(shuffle(support))
@@ -661,6 +665,17 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
             excess = loss.excess(loss.gradient(), tolerance)
             yield loss.value, excess <= 1
             target = change / (2 * excess)  # the excess falls in step with the changes
+
+
+def _patience(loss: "_Loss", curved: int) -> float:
+    """Say in how many sweeps dual ascent must halve its changes, or give way to Newton's method.
+
+    Sweeps crawl if the features are much correlated. Newton's method does not, but unless the
+    curved margins outnumber the coefficients, it needs many factorizations.
+    """
+    M, K = loss.theta.shape
+    sweeps_per_factor = (M * (K - 1)) ** 3 / (28 * K * loss.design.cells + 1)
+    return min(_PATIENCE, 1.5 + (curved <= M * K) * sweeps_per_factor / 20)
 
 
 def _newton(loss: "_Loss", tolerance: float) -> Iterations:
@@ -1184,7 +1199,7 @@ def _sparse_space(X: Matrix) -> tuple[Matrix, Any, Array, list[Matrix]]:
 def _block_count(X: Matrix, K: int) -> int:
     """Say how many blocks to make, each large beside the gradient or Hessian that it returns."""
     n, m = X.shape
-    if sparse.issparse(X) or not 0 < m < n - 1:  # dual ascent and its intercept steps need one
+    if sparse.issparse(X) or (m + 1) * K >= n:  # dual ascent needs one
         return 1
     order = (m + 1) * (K - 1 if (m + 1) * (K - 1) <= _MAX_FACTOR else 1)
     return 1 + n * (m + 4 * K) // max(_BLOCK_CELLS, 4 * order**2, 4 * m * K)
