@@ -80,6 +80,7 @@ _CORES = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 _ROUNDING = 1e-14  # a relative change below this is noise
 _BREAKDOWN = 1e-6  # a majorization step that raises the loss by this share was not solved
 _RESOLVED = 1e-12  # errors below this share of L come from margins that float64 hardly resolves
+_STIFF = 1e11  # curvature over lambda_, beyond which Woodbury's identity loses too many digits
 _TINY = 1e-300  # keeps a base or a divisor positive
 
 # Tuning, which decides speed and memory but not the optimum
@@ -93,7 +94,8 @@ _SMALL_FACTOR = 700  # the order up to which factoring takes no time beside many
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width, kappa + 1, changes
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
-_TRIVIAL = 3  # factorizations per iteration's cost, beyond which dual ascent cannot gain
+_WIDE = 4  # the most objects per feature at which dual ascent can gain on dense data
+_TRIVIAL = 1 / 3  # iterations per factorization's cost, below which dual ascent cannot gain
 _PATIENCE = 20  # the most sweeps in which dual ascent must halve its changes
 _OVERRELAXATION = 1.4  # of dual ascent; anything below 2 converges
 
@@ -586,9 +588,11 @@ def _auto(loss: "_Loss", options: _Options) -> Iterations:
 
 
 def _descend(loss: "_Loss", tolerance: float) -> Iterations:
-    """Newton's method, led by dual ascent if the data are sparse or the coefficients many."""
+    """Newton's method, led by dual ascent if the data are sparse or wide."""
     design, start, value = loss.design, loss.theta, loss.value
-    if (not design.dense or start.size >= design.n) and loss.iteration_cost(1.0) < _TRIVIAL:
+    if (not design.dense or _WIDE * len(start) >= design.n) and loss.factor_costs(1.0)[
+        0
+    ] > _TRIVIAL:
         yield from _dual_ascent(loss, tolerance)
         # A half-finished ascent is a worse start for Newton's method than none.
         if not loss.value <= value or (loss.factorable() and loss.excess(loss.gradient(), 1) > 1):
@@ -752,16 +756,22 @@ class _InverseHessian:
         """Multiply by `vector`, which is overwritten."""
         loss = self.loss
         share = min(1.0, self.sample * vector.size / (loss.curved + 1))
-        self.paid += loss.iteration_cost(share)
-        renew = self.paid >= 1 and loss.factorable()
-        self.exact = renew and share == 1
+        whole, margins = loss.factor_costs(share)
+        self.paid += 1 / min(whole, margins)
+        renew = self.paid >= 1 and min(whole, margins) < math.inf
+        self.exact = renew and (share == 1 or margins < whole)
         if renew or self.solve is None:
             ridge = np.full(len(vector), 4 * loss.lambda_)
             # The intercept may meet no curvature at all. This bounds its step, and fades out.
             ridge[0] = math.sqrt(_dot(vector[0], vector[0])) / 100 + 1e-10 * loss.value + _TINY
-            self.solve = loss.factor_hessian(ridge, share) if renew else loss.factor_average(ridge)
+            if not renew:
+                self.solve = loss.factor_average(ridge)
+            elif margins < whole:
+                self.solve = loss.factor_margins(ridge)
+            else:
+                self.solve = loss.factor_hessian(ridge, share)
+                self.sample *= 2 if share < 1 else 1
             self.paid = 0.0
-            self.sample *= 2 if renew and share < 1 else 1
             self.pairs.clear()
         weights = []
         for step, change, curvature in reversed(self.pairs):
@@ -831,14 +841,14 @@ class _Loss:
 
         The penalty makes L strongly convex in W, which gives a true bound. The intercept has no
         penalty, but can only move as far as W's scores do, unless the errors are flat in it. For
-        that case its slope must not matter over a few widths of the hinge; this is squared, to
-        fall in step with the rest.
+        that case its slope must not matter over a few widths of the hinge; above 1 this is
+        squared, to fall in step with the rest.
         """
         size, of_t = self.value + _TINY, _dot(gradient[0], gradient[0])
-        convex = (_dot(gradient[1:], gradient[1:]) + self.design.spread * of_t) / (8 * self.lambda_)
+        slope = math.sqrt(_dot(gradient[1:], gradient[1:])) + math.sqrt(self.design.spread * of_t)
         flat = math.sqrt(of_t) / size * (4 + self.kappa) / min(tolerance, 1e-6)
         flat *= min(1, 1e4 * self.errors / size)  # the smaller the errors, the noisier their slope
-        return convex / size / tolerance + flat * flat
+        return slope * slope / (8 * self.lambda_) / size / tolerance + flat * max(1, flat)
 
     def refit_intercept(self, tolerance: float) -> None:
         """Make a few Newton steps in the intercept alone, which need no product with X."""
@@ -873,17 +883,27 @@ class _Loss:
         self.record(self.theta + step * direction, probed)
         return step
 
-    def iteration_cost(self, share: float) -> float:
-        """Estimate the cost of an iteration over that of building and factoring the Hessian.
+    def factor_costs(self, share: float) -> tuple[float, float]:
+        """Estimate the costs of `factor_hessian` and `factor_margins`, in iterations.
 
-        Costs are in multiplications by BLAS, with the other work converted by measurement.
+        Work is counted in multiplications by BLAS, with the rest converted by measurement.
         """
-        (M, K), n = self.theta.shape, self.design.n
-        order = M * (K - 1)
-        iteration = _PYTHON_COST + K * (2 * self.design.cells + 80 * n) + 2 * order**2
-        pairs = share * self.curved * (1 if self.p == 1 else 1 + self.curved / n / 2)
-        scans = 20 * n + 4 * K * K * min(share * n, self.curved)
-        return iteration / (order**3 / 7 + pairs * M * (M + 20) + scans)
+        (M, K), design, curved = self.theta.shape, self.design, float(self.curved)
+        n, order = design.n, M * (K - 1)
+        iteration = _PYTHON_COST + K * (2 * design.cells + 80 * n) + 2 * order**2
+        pairs = share * curved * (1 if self.p == 1 else 1 + curved / n / 2)
+        scans = 20 * n + 4 * K * K * min(share * n, curved)
+        whole = order**3 / 7 + pairs * M * (M + 20) + scans if self.factorable() else math.inf
+        margins = _PYTHON_COST + 30 * n * K + curved**2 * (curved / 7 + M / 2 + 2 * K + 30)
+        if not (
+            margins < whole
+            and curved <= _MAX_FACTOR
+            and design.dense
+            and len(design.blocks) == 1
+            and 0 < K * design.spread * design.blocks[0].work[2].sum() < _STIFF * self.lambda_
+        ):
+            margins = math.inf
+        return whole / iteration, margins / iteration
 
     def factor(self, build: Callable[[], Array], ridge: Array | float) -> Solver:
         """Return a solver for `build() + diag(ridge)`, of which the upper triangle is read."""
@@ -921,6 +941,24 @@ class _Loss:
 
         solve = self.factor(build, 0.0)
         return lambda b: solve(b.T[:-1].ravel()).reshape(K - 1, M).T @ self.centring
+
+    def factor_margins(self, ridge: Array) -> Solver:
+        """Return a solver for the Hessian by Woodbury's identity: one unknown per curved margin."""
+        X, E = self.design.blocks[0].hessian_root(self.p, self.kappa)
+        gram = partial(blas.dsyrk, 1.0, trans=True, lower=True)
+        solve = self.factor(lambda: (gram(X.T) * gram(E.T)).T, ridge[1])
+        # The intercept has next to no ridge, so it is eliminated on its own.
+        response = ridge[1] * solve(E)
+        schur = blas.dgemm(1.0, E, response, trans_a=True)
+        solve_t = self.factor(lambda: np.add(schur, schur.trace(), order="C"), ridge[0])
+
+        def solver(b: Array) -> Array:
+            w = solve(np.einsum("ck,ck->c", blas.dgemm(1.0, X.T, b[1:], trans_a=True), E))
+            t = solve_t(b[0] - np.einsum("c,ck->k", w, E))
+            w += np.einsum("ck,k->c", response, t)
+            return np.vstack([t, (b[1:] - blas.dgemm(1.0, X.T, w[:, None] * E)) / ridge[1]]).copy()
+
+        return solver
 
     @cached_property
     def centring(self) -> Array:
@@ -1041,6 +1079,20 @@ class _Block:
             state, space = self.state[: -self.K].take(here, 1), self.gram_space()
             _add_hessian(Z, there, self.y[here], state, (p, kappa, share), H, here.copy(), space)
         return H
+
+    def hessian_root(self, p: float, kappa: float) -> tuple[Array, Array]:
+        """Return rows x and e, a pair per curved margin, with H the sum of ([1 x] (x) e)^2."""
+        state = self.state[: 2 * self.K].copy()
+        _bend(state, self.K, p, kappa)
+        k, i = state[: self.K].nonzero()
+        root, c, margins = np.sqrt(state[k, i]), self.work[1, i], np.arange(i.size)
+        # An object's Hessian is root (I - c u u') root, whose middle has a square root like it.
+        u = self.G[k, i] / root
+        rest = np.sqrt(np.maximum(0, 1 - np.bincount(i, c * u * u)[i]))
+        E = self.G.T[i] * (-c * u / (1 + rest))[:, None]
+        E[margins, k] += root
+        E[margins, self.y[i]] -= root
+        return self.rows[i, 1:], E
 
     def mean_hessian(self, share: float) -> Array:
         picked = self.curved(share)
@@ -1199,7 +1251,7 @@ def _sparse_space(X: Matrix) -> tuple[Matrix, Any, Array, list[Matrix]]:
 def _block_count(X: Matrix, K: int) -> int:
     """Say how many blocks to make, each large beside the gradient or Hessian that it returns."""
     n, m = X.shape
-    if sparse.issparse(X) or (m + 1) * K >= n:  # dual ascent needs one
+    if sparse.issparse(X) or _WIDE * (m + 1) >= n:  # dual ascent needs one
         return 1
     order = (m + 1) * (K - 1 if (m + 1) * (K - 1) <= _MAX_FACTOR else 1)
     return 1 + n * (m + 4 * K) // max(_BLOCK_CELLS, 4 * order**2, 4 * m * K)
@@ -1431,6 +1483,15 @@ def _gram(Z: Array, picked: Array, weight: Array, space: Arrays) -> Array:
     return sums[0]
 
 
+@_inlined
+def _bend(state: Array, K: int, p: float, kappa: float) -> None:
+    """Overwrite the margins in a block's state with their curvatures, which are in step with G."""
+    for k in range(K):
+        for i in range(state.shape[1]):
+            _, slope, bend = _error(1 - state[k, i], 1.0, p, kappa)
+            state[k, i] = state[K + k, i] * (bend / slope) if slope > 0 else 0.0
+
+
 @_kernel
 def _add_hessian(
     Z: Array, rows: Array, y: Array, state: Array, model: tuple[float, ...], H: Array,
@@ -1442,10 +1503,7 @@ def _add_hessian(
     """
     (p, kappa, share), K, n, M = model, len(H) + 1, len(rows), Z.shape[1]
     weight, c = state[2 * K], state[2 * K + 1]
-    for k in range(K):  # each margin gives way to its curvature, which is proportional to G
-        for i in range(n):
-            _, slope, bend = _error(1 - state[k, i], 1.0, p, kappa)
-            state[k, i] = state[K + k, i] * (bend / slope) if slope > 0 else 0.0
+    _bend(state, K, p, kappa)
     for j in range(K - 1):
         for k in range(j + 1, K):
             for i in range(n):

@@ -1,11 +1,12 @@
 """Test accuracy beside other linear classifiers, each tuned by the same inner cross-validation."""
 
 import numpy as np
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis as LDA
 from sklearn.feature_selection import VarianceThreshold
 from sklearn.model_selection import GridSearchCV, StratifiedKFold, cross_val_score
 from sklearn.neighbors import NearestCentroid
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.svm import LinearSVC
 
@@ -28,18 +29,18 @@ def accuracy() -> None:
     table("Accuracy by nested five-fold cross-validation", "data", *names)
     for name in SETS:
         n, m = real(name)[0].shape
-        shrinkages = {"shrinkage": [1e-3, 0.01, 0.1, 0.3, 0.6, 0.9, "auto"]}
+        shrinkages = {"lda__shrinkage": [1e-3, 0.01, 0.1, 0.3, 0.6, 0.9, "auto"]}
         thresholds = {"shrink_threshold": [None, 0.25, 0.5, 1, 2, 3, 4]}
+        # Shrinking to a multiple of I commutes with rotation, so wide data need only their span.
+        lda = Pipeline([("span", PCA() if m > n else "passthrough"), ("lda", LDA("lsqr"))])
         models = [
             MSVMClassifierCV({"lmd": PENALTIES}, cv=FOLDS),
             GridSearchCV(LinearSVC(), {"C": 1 / (2 * PENALTIES * n)}, cv=FOLDS),
             CRDAClassifier(prior="estimated", cv=FOLDS),
             GridSearchCV(NearestCentroid(priors="empirical"), thresholds, cv=FOLDS),
-            GridSearchCV(LinearDiscriminantAnalysis("lsqr"), shrinkages, cv=FOLDS),
+            GridSearchCV(lda, shrinkages, cv=FOLDS),
         ]
-        # LDA solves an m x m system 180 times, which takes too long on gene data.
-        cells = [f"{score(model, name):.1%}" for model in models[: None if m < n else -1]]
-        row(name, *cells, *["not run"] * (m >= n))
+        row(name, *(f"{score(model, name):.1%}" for model in models))
 
 
 def default_penalty() -> None:

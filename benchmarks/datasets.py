@@ -15,7 +15,10 @@ Data = tuple[NDArray, NDArray]
 PEERS = Path(__file__).parent / ".peers"
 TABLES = ["iris", "wine", "digits", "vehicle", "satimage", "vowel", "marketing", "optdigits"]
 # Nothing was tuned on these.
-FRESH_TABLES = ["segment", "texture", "penbased", "movement_libras", "spambase", "letter"]
+FRESH_TABLES = [
+    *("segment", "penbased", "spambase", "contraceptive"),
+    *("led7digit", "magic", "sonar", "phoneme"),
+]
 # (p, kappa, lambda_)
 SETTINGS = [(1.0, 0.5, 2.0**-3), (1.5, 0.0, 2.0**-8), (1.0, -0.9, 2.0**-14), (2.0, 5.0, 2.0**-16)]
 
@@ -53,6 +56,13 @@ def gaussian(n: int, m: int, K: int, seed: int = 0) -> Data:
     y = rng.permutation(n) % K
     means = rng.normal(size=(K, m)) * 3 / np.sqrt(2 * m)
     return rng.normal(size=(n, m)) + means[y], y
+
+
+def correlated(n: int, m: int, K: int, seed: int = 0) -> Data:
+    """Gaussian classes, mixed so that a few directions hold most of the variance, in [-1, 1]."""
+    X, y = gaussian(n, m, K, seed)
+    rotation, _ = np.linalg.qr(np.random.default_rng(seed).normal(size=(m, m)))
+    return minmax_scale(X / np.arange(1, m + 1) ** 0.7 @ rotation, (-1, 1)), y
 
 
 def documents(n: int, m: int, K: int, seed: int = 0) -> Data:

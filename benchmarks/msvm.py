@@ -7,7 +7,16 @@ import numpy as np
 from sklearn.svm import LinearSVC
 
 from benchmarks import peers
-from benchmarks.datasets import FRESH_TABLES, SETTINGS, TABLES, Data, documents, gaussian, real
+from benchmarks.datasets import (
+    FRESH_TABLES,
+    SETTINGS,
+    TABLES,
+    Data,
+    correlated,
+    documents,
+    gaussian,
+    real,
+)
 from benchmarks.measure import mean, megabytes, ms, race, row, table, times
 from msvm_numba import msvm_fit
 from tests import naive
@@ -40,11 +49,14 @@ def linear_svc() -> None:
         "tall": {"Gaussian": gaussian(150_000, 40, 8)},
         "wide": {"khan": real("khan"), "nci60": real("nci60"), "Gaussian": gaussian(150, 8_000, 5)},
         "sparse": {"documents": documents(8_000, 30_000, 10)},
+        "many classes": {name: real(name) for name in ("texture", "movement_libras", "letter")},
         "tables not tuned on": {name: real(name) for name in FRESH_TABLES},
         "other shapes not tuned on": {
             "Gaussian, two classes": gaussian(60_000, 100, 2, seed=1),
             "Gaussian, many classes": gaussian(6_000, 25, 30, seed=1),
             "Gaussian, wide": gaussian(400, 12_000, 3, seed=1),
+            "Gaussian, nearly square": gaussian(700, 450, 7, seed=1),
+            "correlated": correlated(1_200, 250, 9, seed=1),
             "documents": documents(20_000, 10_000, 4, seed=1),
         },
     }

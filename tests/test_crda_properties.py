@@ -116,8 +116,17 @@ def test_cverr_is_the_error_that_crda_itself_makes(problem, centerX, al, q):
     assert result.cverr is None if len(X) == 1 else np.allclose(result.cverr.T, rates.mean(axis=0))
 
 
+def test_cverr_for_every_K():
+    X, y = blobs(90, 23, 3, 0.4)
+    folds, grid = np.arange(90) % 3, np.arange(1, 24)
+    for kgrid in grid, grid[::2], grid[::3], grid[::5]:
+        result = crda(X.T, y, kgrid=kgrid, folds=folds)
+        assert_allclose(result.cverr, naive.cverr(X.T, y, folds, kgrid), atol=1e-12)
+
+
 @pytest.mark.parametrize("shape", [(700, 150), (900, 6), (25, 1200)])
-def test_cverr_across_tiles_and_batches(shape):
+def test_cverr_across_tiles_and_batches(shape, monkeypatch):
+    monkeypatch.setattr(crda_numba, "_SMALL_CELLS", 0)
     X, y = blobs(*shape, spread=2 / np.sqrt(shape[1]))
     folds = np.arange(y.size) % (25 if y.size == 25 else 3)
     result = crda(X.T, y, folds=folds)

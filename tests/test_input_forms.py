@@ -79,11 +79,21 @@ LABELS = {
     "negative, with gaps": lambda y: y**2 - 5,
     "beyond float64's integers": lambda y: y + 2**60,
 }
+
+
+def read_only_csr(array):
+    matrix = sparse.csr_array(array, dtype=float)
+    for part in matrix.data, matrix.indices, matrix.indptr:
+        part.flags.writeable = False
+    return matrix
+
+
 SPARSE = {
     **{
         f: lambda a, f=f: sparse.coo_array(a).asformat(f)
         for f in ("csr", "csc", "coo", "lil", "dok", "bsr", "dia")
     },
+    "read-only": read_only_csr,
     "uint8 matrix": lambda a: sparse.csr_matrix(a.astype("uint8")),
     "repeated entries": repeated_entries,
 }

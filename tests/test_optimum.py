@@ -1,5 +1,6 @@
 """The default solver ends at the optimum, whatever the start and the form of the data."""
 
+import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -85,7 +86,7 @@ def test_permuting_rows_and_renaming_classes_change_nothing(problem, seed):
     assert solve(other).loss == same(solve(problem).loss)
 
 
-@pytest.mark.parametrize("trivial", [0, np.inf], ids=["Newton", "dual ascent first"])
+@pytest.mark.parametrize("trivial", [np.inf, 0], ids=["Newton", "dual ascent first"])
 @given(problems(), st.floats(0, 1), seeds)
 def test_sparse_equals_dense(trivial, problem, density, seed):
     X = problem.X * (np.random.default_rng(seed).random(problem.X.shape) <= density)
@@ -111,9 +112,17 @@ def test_gradient_agrees_with_finite_differences(form, data, problem):
     assert (here - down) / 1e-6 - slack <= slope <= (up - here) / 1e-6 + slack
 
 
-@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(
+    ("form", "factor"),
+    [
+        (np.asarray, lambda loss, ridge: loss.factor_hessian(ridge, 1.0)),
+        (sparse.csr_array, lambda loss, ridge: loss.factor_hessian(ridge, 1.0)),
+        (np.asarray, lambda loss, ridge: loss.factor_margins(ridge)),
+    ],
+    ids=["dense", "sparse", "by margins"],
+)
 @pytest.mark.parametrize("p", [1.0, 1.3, 2.0])
-def test_hessian_agrees_with_finite_differences(form, p):
+def test_hessian_agrees_with_finite_differences(form, factor, p):
     X, y = blobs(700, 4, 4)
     design = msvm_numba._Design(form(X), y, np.full(y.size, 1 / y.size), 4)
     theta, move = (design.to_theta(V) for V in np.random.default_rng(1).normal(size=(2, 5, 3)))
@@ -121,8 +130,72 @@ def test_hessian_agrees_with_finite_differences(form, p):
     loss.place(theta + 1e-7 * move)
     ahead = loss.gradient()
     loss.place(theta)
-    solve = loss.factor_hessian(np.r_[0, np.full(4, 0.04)], 1.0)
+    solve = factor(loss, np.r_[0, np.full(4, 0.04)])
     np.testing.assert_allclose(solve(ahead - loss.gradient()) / 1e-7, move, atol=1e-4)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_share_of_the_objects_estimates_the_hessian(form, monkeypatch):
+    X, y = blobs(6000, 2, 3)
+    design = msvm_numba._Design(form(X), y, np.full(y.size, 1 / y.size), 3)
+    msvm_numba._Loss(design, 1.5, 0.5, 0.01).place(design.to_theta(np.eye(3, 2)))
+    whole = design.blocks[0].hessian(1.0, 1.5, 0.5)
+    monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", 999)
+    estimate = design.blocks[0].hessian(0.3, 1.5, 0.5)
+    assert 0 < np.linalg.norm(estimate - whole) < 0.1 * np.linalg.norm(whole)
+
+
+@given(problems())
+def test_factoring_by_margins_reaches_the_same_optimum(problem):
+    costs = msvm_numba._Loss.factor_costs
+
+    def by_margins_if_allowed(loss, share):
+        with mock.patch.object(loss, "factorable", return_value=False):
+            margins = costs(loss, share)[1]
+        return 0.2, 0.1 if margins < np.inf else np.inf
+
+    with mock.patch.object(msvm_numba._Loss, "factor_costs", by_margins_if_allowed):
+        fit = solve(problem)
+    assert fit.loss == same(solve(problem).loss)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    ("m", "decay", "route"),
+    [(60, 0, "_WIDE"), (30, 1, "_STIFF")],
+    ids=["by dual ascent", "by margins"],
+)
+def test_many_classes_and_a_sharp_hinge_need_little_factoring(m, decay, route):
+    X, y = blobs(150, m, 14)
+    problem = Problem(X / np.arange(1, m + 1) ** decay, y, np.ones(150), 1.0, -0.9, 2.0**-14)
+    work, factor = [], msvm_numba._Loss.factor
+
+    def counted(loss, build, ridge):
+        work[-1] += len(build()) ** 3
+        return factor(loss, build, ridge)
+
+    def fit():
+        work.append(0)
+        with mock.patch.object(msvm_numba._Loss, "factor", counted):
+            return solve(problem).loss
+
+    with mock.patch.object(msvm_numba, route, 0):  # closes that route
+        least = fit()
+    assert fit() == same(least)
+    assert work[1] < work[0] / 2
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_fit_takes_less_than_twice_the_memory_of_the_data(form):
+    X, y = blobs(100_000, 40, 8)
+    X = form(X * (X > -1))
+    msvm_fit(X[:9000], y[:9000])
+    tracemalloc.start()
+    msvm_fit(X, y, n_threads=1)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 2 * X.size * (12 if sparse.issparse(X) else 8)
 
 
 def test_threads_change_nothing(monkeypatch):
@@ -189,6 +262,16 @@ def test_a_sloping_intercept_is_not_converged_even_with_no_errors():
     assert loss.excess(gradient, 1e-8) > 1
 
 
+def test_the_slopes_of_W_and_the_intercept_share_one_tolerance():
+    X, y = blobs(60, 5, 2)
+    loss = msvm_numba._Loss(msvm_numba._Design(X, y, np.full(60, 1 / 60), 2), 1.0, 0.0, 1.0)
+    value, gradient = loss.place(np.zeros((6, 2))), np.zeros((6, 2))
+    gradient[1, 0] = np.sqrt(8 * 0.8e-8 * value)  # W may still gain 0.8 of the tolerance
+    assert loss.excess(gradient, 1e-8) == pytest.approx(0.8)
+    gradient[0, 0] = 0.3e-8 * value / 4  # and the intercept 0.3, over four widths
+    assert loss.excess(gradient, 1e-8) > 1
+
+
 def separable(n, m, K):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(n, m))
@@ -247,7 +330,7 @@ def test_problems_too_large_to_factor_reach_the_optimum(form, monkeypatch):
     monkeypatch.setattr(msvm_numba, "_MAX_FACTOR", 5)
     monkeypatch.setattr(msvm_numba, "_PATIENCE", 1)
     monkeypatch.setattr(msvm_numba, "_MAX_DENSIFIED", 0)
-    monkeypatch.setattr(msvm_numba, "_TRIVIAL", np.inf)
+    monkeypatch.setattr(msvm_numba, "_TRIVIAL", 0)
     assert msvm_fit(form(X), y, lambda_=1e-4).loss == same(least)
 
 
@@ -256,6 +339,7 @@ def test_problems_too_large_to_factor_reach_the_optimum(form, monkeypatch):
 def test_dual_ascent_needs_no_help_on_wide_data(form, p, kappa, monkeypatch):
     """Newton's method would mend its faults unseen, at many times the cost."""
     X, y = blobs(40, 400, 5, 0.3)
+    monkeypatch.setattr(msvm_numba, "_patience", lambda *_: 20)
     monkeypatch.setattr(msvm_numba, "_auto", lambda loss, _: msvm_numba._dual_ascent(loss, 1e-8))
     assert msvm_fit(form(X), y, p=p, kappa=kappa, lambda_=2**-14).converged
 
