@@ -656,7 +656,7 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
         if not change < math.inf:
             return
         if idle and block.dense:
-            patience = _patience(loss, np.count_nonzero(state[:, 1]))
+            patience = _patience(loss, int(np.count_nonzero(state[:, 1])))
         if change > target and idle < patience:
             support = np.flatnonzero(state[np.arange(n), 0, block.y])
             for _ in range(3 if support.size < 0.7 * n else 0):  # the others will hardly move
