@@ -701,8 +701,6 @@ def _newton(loss: "_Loss", tolerance: float) -> Iterations:
         previous, curved = loss.value, loss.curved
         width, final = loss.kappa + 1, loss.kappa == kappa
         direction = inverse.times(-gradient)
-        # Each row of theta sums to zero, and no later step would undo a drift from that.
-        direction -= direction.sum(axis=1, keepdims=True) / direction.shape[1]
         gain = -_dot(gradient, direction)
         step = loss.line_search(direction, gain) if 0 < gain < math.inf else 0.0
         value = loss.value if final else loss.value_with(kappa)
@@ -764,15 +762,13 @@ class _InverseHessian:
             ridge = np.full(len(vector), 4 * loss.lambda_)
             # The intercept may meet no curvature at all. This bounds its step, and fades out.
             ridge[0] = math.sqrt(_dot(vector[0], vector[0])) / 100 + 1e-10 * loss.value + _TINY
-            if not renew:
-                self.solve = loss.factor_average(ridge)
-            elif margins < whole:
-                self.solve = loss.factor_margins(ridge)
-            else:
-                self.solve = loss.factor_hessian(ridge, share)
-                self.sample *= 2 if share < 1 else 1
             self.paid = 0.0
             self.pairs.clear()
+            if renew and whole <= margins:
+                self.solve = loss.factor_hessian(ridge, share)
+                self.sample *= 2 if share < 1 else 1
+                return self.solve(vector)
+            self.solve = loss.factor_margins(ridge) if renew else loss.factor_average(ridge)
         weights = []
         for step, change, curvature in reversed(self.pairs):
             weights.append(_dot(step, vector) / curvature)
@@ -780,6 +776,8 @@ class _InverseHessian:
         vector = self.solve(vector)
         for step, change, curvature in self.pairs:
             _add(vector, weights.pop() - _dot(change, vector) / curvature, step)
+        # Each row of theta sums to zero, and no later step would undo a drift from that.
+        vector -= vector.sum(axis=1, keepdims=True) / vector.shape[1]
         return vector
 
 
@@ -905,14 +903,17 @@ class _Loss:
             margins = math.inf
         return whole / iteration, margins / iteration
 
-    def factor(self, build: Callable[[], Array], ridge: Array | float) -> Solver:
+    def factor(self, build: Callable[[], Array], ridge: Array | float | None = None) -> Solver:
         """Return a solver for `build() + diag(ridge)`, of which the upper triangle is read."""
         # LAPACK would wake BLAS's threads, which then spin on the cores that ours need.
         quiet = len(self.design.blocks) > 2
         for lift in 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0:  # rounding can make the matrix indefinite
             matrix = build()
-            diagonal = matrix.reshape(-1)[:: len(matrix) + 1]
-            diagonal += ridge + lift * diagonal if lift else ridge
+            diagonal = matrix.ravel()[:: len(matrix) + 1]
+            if ridge is not None:
+                diagonal += ridge
+            if lift:
+                diagonal *= 1 + lift
             if quiet and len(matrix) <= _SMALL_FACTOR:
                 L, failed = matrix.T, _cholesky(matrix)
             else:
@@ -932,15 +933,10 @@ class _Loss:
     def factor_hessian(self, ridge: Array, share: float) -> Solver:
         """Return a solver for the Hessian. Scores matter up to a shift, so the last is held."""
         M, K = self.theta.shape
-
-        def build() -> Array:
-            H = self.sum(_Block.hessian, share, self.p, self.kappa)
-            # The penalty falls on the scores less their mean.
-            np.einsum("jaka->jka", H)[...] += self.centring[:, :-1, None] * ridge
-            return H.reshape(M * (K - 1), -1)
-
-        solve = self.factor(build, 0.0)
-        return lambda b: solve(b.T[:-1].ravel()).reshape(K - 1, M).T @ self.centring
+        # The penalty falls on the scores less their mean, and thus evenly on the pairs of classes.
+        each = ridge / (K * len(self.design.blocks))
+        solve = self.factor(partial(self.sum, _Block.hessian, share, self.p, self.kappa, each))
+        return lambda b: solve(b.T[:-1].ravel()).reshape(K - 1, M).T.dot(_centring(K))
 
     def factor_margins(self, ridge: Array) -> Solver:
         """Return a solver for the Hessian by Woodbury's identity: one unknown per curved margin."""
@@ -959,12 +955,6 @@ class _Loss:
             return np.vstack([t, (b[1:] - blas.dgemm(1.0, X.T, w[:, None] * E)) / ridge[1]]).copy()
 
         return solver
-
-    @cached_property
-    def centring(self) -> Array:
-        """The matrix that appends a last score of 0 and subtracts the mean."""
-        K = self.theta.shape[1]
-        return np.eye(K - 1, K) - 1 / K
 
     def factor_average(self, ridge: Array) -> Solver:
         """Return a solver for the Hessian's mean over classes, or if too large, its diagonal."""
@@ -996,6 +986,12 @@ class _Loss:
 
 def _dot(a: Array, b: Array) -> float:
     return blas.ddot(a.ravel(), b.ravel()) if a.size else 0.0
+
+
+@lru_cache(maxsize=4)
+def _centring(K: int) -> Array:
+    """Return the matrix that appends a last score of 0 and subtracts the mean."""
+    return np.eye(K - 1, K) - 1 / K
 
 
 def _total(errors: float, lambda_: float, V: Array) -> float:
@@ -1073,12 +1069,14 @@ class _Block:
         """Give some objects in parts: dense rows, and the objects' positions there and here."""
         return [(self.rows, picked, picked)]
 
-    def hessian(self, share: float, p: float, kappa: float) -> Array:
+    def hessian(self, share: float, p: float, kappa: float, ridge: Array) -> Array:
+        """Return the Hessian for all classes but the last, with `ridge` added for each pair."""
         H = np.zeros((self.K - 1, self.M) * 2)
         for Z, there, here in self.dense_parts(self.curved(share)):
-            state, space = self.state[: -self.K].take(here, 1), self.gram_space()
-            _add_hessian(Z, there, self.y[here], state, (p, kappa, share), H, here.copy(), space)
-        return H
+            state, work = self.state[: -self.K].take(here, 1), (here.copy(), self.gram_space())
+            _add_hessian(Z, there, self.y[here], state, (p, kappa, share), ridge, H, *work)
+            ridge = np.zeros(self.M)
+        return H.reshape((self.K - 1) * self.M, -1)
 
     def hessian_root(self, p: float, kappa: float) -> tuple[Array, Array]:
         """Return rows x and e, a pair per curved margin, with H the sum of ([1 x] (x) e)^2."""
@@ -1494,8 +1492,8 @@ def _bend(state: Array, K: int, p: float, kappa: float) -> None:
 
 @_kernel
 def _add_hessian(
-    Z: Array, rows: Array, y: Array, state: Array, model: tuple[float, ...], H: Array,
-    picked: Array, space: Arrays,
+    Z: Array, rows: Array, y: Array, state: Array, model: tuple[float, ...], ridge: Array,
+    H: Array, picked: Array, space: Arrays,
 ) -> None:  # fmt: skip
     """Add the objects Z[rows] to H's upper blocks: one Gram matrix per pair of classes.
 
@@ -1515,6 +1513,7 @@ def _add_hessian(
                 size += weight[i] != 0
             gram = _gram(Z, picked[:size], weight, space)
             for a in range(M):
+                gram[a, a] += ridge[a]
                 for b in range(M):
                     H[j, a, j, b] += gram[a, b]
                 for b in range(M if k < K - 1 else 0):

@@ -134,14 +134,26 @@ def test_hessian_agrees_with_finite_differences(form, factor, p):
     np.testing.assert_allclose(solve(ahead - loss.gradient()) / 1e-7, move, atol=1e-4)
 
 
+def test_blocks_add_up_to_the_same_hessian(monkeypatch):
+    X, y = blobs(700, 2, 3)
+    steps = []
+    for cells in 10**6, 999:
+        monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", cells)
+        loss = msvm_numba._Loss(msvm_numba._Design(X, y, np.full(700, 1 / 700), 3), 1.5, 0.5, 0.1)
+        loss.place(np.zeros((3, 3)))
+        steps.append(loss.factor_hessian(np.full(3, 0.4), 1.0)(loss.gradient()))
+    assert len(loss.design.blocks) > 2
+    np.testing.assert_allclose(*steps, atol=1e-12)
+
+
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 def test_a_share_of_the_objects_estimates_the_hessian(form, monkeypatch):
     X, y = blobs(6000, 2, 3)
     design = msvm_numba._Design(form(X), y, np.full(y.size, 1 / y.size), 3)
     msvm_numba._Loss(design, 1.5, 0.5, 0.01).place(design.to_theta(np.eye(3, 2)))
-    whole = design.blocks[0].hessian(1.0, 1.5, 0.5)
+    whole = design.blocks[0].hessian(1.0, 1.5, 0.5, np.full(3, 0.1))
     monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", 999)
-    estimate = design.blocks[0].hessian(0.3, 1.5, 0.5)
+    estimate = design.blocks[0].hessian(0.3, 1.5, 0.5, np.full(3, 0.1))
     assert 0 < np.linalg.norm(estimate - whole) < 0.1 * np.linalg.norm(whole)
 
 
@@ -170,9 +182,9 @@ def test_many_classes_and_a_sharp_hinge_need_little_factoring(m, decay, route):
     problem = Problem(X / np.arange(1, m + 1) ** decay, y, np.ones(150), 1.0, -0.9, 2.0**-14)
     work, factor = [], msvm_numba._Loss.factor
 
-    def counted(loss, build, ridge):
+    def counted(loss, build, *ridge):
         work[-1] += len(build()) ** 3
-        return factor(loss, build, ridge)
+        return factor(loss, build, *ridge)
 
     def fit():
         work.append(0)
