@@ -829,7 +829,7 @@ class _Loss:
 
     def value_with(self, kappa: float) -> float:
         """Return the loss at this point for another hinge."""
-        return self.penalty + float(self.sum(_Block.errors, self.p, kappa))
+        return self.penalty + float(self.sum(_Block.probe, 0.0, self.p, kappa, False)[0])
 
     def gradient(self) -> Array:
         return self.sum(lambda block: block.gradient()) + self.shrinkage
@@ -1033,13 +1033,12 @@ class _Block:
     def margins(self, theta: Array, own: float, out: Array) -> None:
         _dense_margins(self.rows, theta, self.y, own, out, self.tile, self.work)
 
-    def probe(self, step: float, p: float, kappa: float) -> Probe:
-        out = self.G, self.work, np.zeros((5, self.y.size))
-        return _probe(self.Q, self.dQ, step, self.y, self.weight, p, kappa, out)
-
-    def errors(self, p: float, kappa: float) -> float:
-        out = np.empty(self.G.shape), np.empty(self.work.shape), np.zeros((5, self.y.size))
-        return _probe(self.Q, self.dQ, 0.0, self.y, self.weight, p, kappa, out)[0]
+    def probe(self, step: float, p: float, kappa: float, keep: bool = True) -> Probe:
+        G, work = (
+            (self.G, self.work) if keep else (np.empty(self.G.shape), np.empty(self.work.shape))
+        )
+        out, norm = (G, work, np.zeros((5, self.y.size))), None if p == 1 else p
+        return _probe(self.Q, self.dQ, step, self.y, self.weight, norm, kappa, out)
 
     def place(self, theta: Array, p: float, kappa: float) -> Probe:
         self.margins(theta, 1.0, self.Q)
@@ -1380,25 +1379,29 @@ def _majorizer_weights(
 
 @_kernel
 def _probe(
-    Q: Array, dQ: Array, step: float, y: Array, weight: Array, p: float, kappa: float, out: Arrays
-) -> Probe:
+    Q: Array, dQ: Array, step: float, y: Array, weight: Array, norm: float | None, kappa: float,
+    out: Arrays,
+) -> Probe:  # fmt: skip
     """Evaluate the weighted errors at the margins Q + step dQ.
+
+    `norm` is p, or None for 1: then Numba neither runs nor compiles the powers.
 
     Returns their sum, its two derivatives in `step`, and the number of curved margins. `out` is
     (G, work, five rows of zeros). G receives the derivatives in the scores. Object i's Hessian in
     its margins is a diagonal less c[i] G[:, i] G[:, i]'. The rows of `work` receive
-    weight * norm^(1-p), c, and that diagonal's mean effect on a score.
+    weight * |h|^(1-p), c, and that diagonal's mean effect on a score.
     """
     (K, n), (G, work, sums) = Q.shape, out
-    scale, c = work[0], work[1]
+    scale, power, p = work[0], work[1], 1.0 if norm is None else norm
     value = first = second = curved = 0.0
     for k in range(K):
+        if norm is not None:
+            for i in range(n):
+                power[i] = _hinge(1 - (Q[k, i] + step * dQ[k, i]), kappa)[0] + _TINY
+            _raise(power, p - 1)
         for i in range(n):
-            c[i] = _hinge(1 - (Q[k, i] + step * dQ[k, i]), kappa)[0] + _TINY
-        _raise(c, p - 1)
-        for i in range(n):
-            rate = dQ[k, i]
-            error, slope, bend = _error(1 - (Q[k, i] + step * rate), c[i], p, kappa)
+            rate, raised = dQ[k, i], 1.0 if norm is None else power[i]
+            error, slope, bend = _error(1 - (Q[k, i] + step * rate), raised, p, kappa)
             G[k, i] = slope
             sums[0, i] += error
             sums[1, i] += slope
@@ -1406,11 +1409,12 @@ def _probe(
             sums[3, i] += slope * rate
             sums[4, i] += bend * rate * rate
             curved += bend > 0
+    if norm is not None:
+        for i in range(n):
+            scale[i] = 1 / sums[0, i] if sums[0, i] > 0 else 1.0
+        _raise(scale, 1 - 1 / p)
     for i in range(n):
-        scale[i] = 1 / sums[0, i] if sums[0, i] > 0 else 1.0
-    _raise(scale, 1 - 1 / p)
-    for i in range(n):
-        factor = scale[i] * weight[i]
+        factor = weight[i] if norm is None else scale[i] * weight[i]
         error, slope = factor * sums[0, i], factor * sums[3, i]
         coupling = (p - 1) / (error + _TINY) if sums[0, i] > 0 else 0.0
         value, first = value + error, first - slope
