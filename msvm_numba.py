@@ -897,8 +897,7 @@ class _Loss:
             margins < whole
             and curved <= _MAX_FACTOR
             and design.dense
-            and len(design.blocks) == 1
-            and 0 < K * design.spread * design.blocks[0].work[2].sum() < _STIFF * self.lambda_
+            and 0 < K * design.spread * self.sum(lambda b: b.work[2].sum()) < _STIFF * self.lambda_
         ):
             margins = math.inf
         return whole / iteration, margins / iteration
@@ -940,7 +939,8 @@ class _Loss:
 
     def factor_margins(self, ridge: Array) -> Solver:
         """Return a solver for the Hessian by Woodbury's identity: one unknown per curved margin."""
-        X, E = self.design.blocks[0].hessian_root(self.p, self.kappa)
+        roots = (block.hessian_root(self.p, self.kappa) for block in self.design.blocks)
+        X, E = map(np.concatenate, zip(*roots, strict=True))
         gram = partial(blas.dsyrk, 1.0, trans=True, lower=True)
         solve = self.factor(lambda: (gram(X.T) * gram(E.T)).T, ridge[1])
         # The intercept has next to no ridge, so it is eliminated on its own.

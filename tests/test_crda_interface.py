@@ -130,7 +130,7 @@ def test_large_common_scores_are_not_taken_for_ties():
 def test_threshold_corners():
     B = np.array([[1e3, 1e3], [1.1e3, 0], [0, 0]])
     assert hard_threshold(B, q=1e6).Ind.tolist() == [1, 0, 2]
-    assert hard_threshold(B * 1e-200, q=2, Ind=[2, 1, 0]).Ind.tolist() == [0, 1, 2]
+    assert hard_threshold(B[::-1] * 1e-200, q=2, Ind=[0, 1, 2]).Ind.tolist() == [2, 1, 0]
     assert hard_threshold(np.full((30, 2), 0.1)).K == 1
     assert hard_threshold(B, 2.0).B.tolist() == B.tolist()
 

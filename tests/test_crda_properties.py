@@ -119,7 +119,7 @@ def test_cverr_is_the_error_that_crda_itself_makes(problem, centerX, al, q):
 def test_cverr_for_every_K():
     X, y = blobs(90, 23, 3, 0.4)
     folds, grid = np.arange(90) % 3, np.arange(1, 24)
-    for kgrid in grid, grid[::2], grid[::3], grid[::5]:
+    for kgrid in grid, grid[::2], grid[::3], grid[::5], grid[:3]:
         result = crda(X.T, y, kgrid=kgrid, folds=folds)
         assert_allclose(result.cverr, naive.cverr(X.T, y, folds, kgrid), atol=1e-12)
 

@@ -136,14 +136,34 @@ def test_hessian_agrees_with_finite_differences(form, factor, p):
 
 def test_blocks_add_up_to_the_same_hessian(monkeypatch):
     X, y = blobs(700, 2, 3)
-    steps = []
+    steps, ridge = [], np.full(3, 0.4)
     for cells in 10**6, 999:
         monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", cells)
         loss = msvm_numba._Loss(msvm_numba._Design(X, y, np.full(700, 1 / 700), 3), 1.5, 0.5, 0.1)
         loss.place(np.zeros((3, 3)))
-        steps.append(loss.factor_hessian(np.full(3, 0.4), 1.0)(loss.gradient()))
+        for solver in loss.factor_hessian(ridge, 1.0), loss.factor_margins(ridge):
+            steps.append(solver(loss.gradient()))
     assert len(loss.design.blocks) > 2
-    np.testing.assert_allclose(*steps, atol=1e-12)
+    np.testing.assert_allclose(steps[1:], [steps[0]] * 3, atol=1e-10)
+
+
+def test_the_mean_hessian_is_the_hessian_for_two_classes():
+    X, y = blobs(60, 3, 2)
+    loss = msvm_numba._Loss(msvm_numba._Design(X, y, np.full(60, 1 / 60), 2), 1.0, 0.5, 0.1)
+    loss.place(np.zeros((4, 2)))
+    ridge, gradient = np.full(4, 0.4), loss.gradient()
+    exact = loss.factor_hessian(ridge, 1.0)(gradient)
+    np.testing.assert_allclose(loss.factor_average(ridge)(gradient), exact, atol=1e-12)
+
+
+@pytest.mark.compiled
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+def test_the_scores_do_not_drift_without_the_true_hessian(monkeypatch):
+    X, y = blobs(200, 20, 10, 5.0, 1)
+    problem = Problem(1e3 * np.c_[X, X, X.sum(axis=1)], y, np.ones(200), 1.5, 0.0, 1e-4)
+    monkeypatch.setattr(msvm_numba, "_MAX_FACTOR", 45)
+    fit = msvm_fit(problem.X, y, max_iter=3000, **problem.options)
+    assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
 
 
 @pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
@@ -307,6 +327,10 @@ HARD = {
     "conflicting duplicates": conflicting_duplicates(60, 4),
     "wide, with conflicting duplicates": conflicting_duplicates(30, 300),
     "wide": blobs(30, 2000, 4, 0.05),
+    "14 classes and a huge feature": (
+        blobs(150, 30, 14)[0] * np.r_[1e7, np.ones(29)],
+        blobs(150, 30, 14)[1],
+    ),
     "50 classes": blobs(150, 3, 50),
     "one feature": blobs(40, 1, 2),
 }
