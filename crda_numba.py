@@ -700,7 +700,7 @@ def _kernel(function: Callable[..., Any]) -> Any:
 def _row_lengths(Bt: Array, lengths: Array) -> None:
     """Add up the lengths of B's rows by `SELECTORS`, each kind times a factor of its own.
 
-    `lengths` starts at zero and has a fifth row, for the rows' sums.
+    `lengths` starts at zero and has a fifth row, for the scaled rows' sums.
     """
     (G, p), largest = Bt.shape, _UNDERFLOW
     for g in range(G):

@@ -32,6 +32,7 @@ from decimal import Decimal
 from functools import cached_property, lru_cache, partial, reduce
 from itertools import count, islice, product, repeat
 from numbers import Real
+from operator import imul
 from typing import Any, NamedTuple
 
 import numba
@@ -94,8 +95,7 @@ _SMALL_FACTOR = 700  # the order up to which factoring takes no time beside many
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width, kappa + 1, changes
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
-_WIDE = 4  # the most objects per feature at which dual ascent can gain on dense data
-_TRIVIAL = 1 / 3  # iterations per factorization's cost, below which dual ascent cannot gain
+_TRIVIAL = 1 / 3  # a factorization's cost in iterations, below which dual ascent cannot gain
 _PATIENCE = 20  # the most sweeps in which dual ascent must halve its changes
 _OVERRELAXATION = 1.4  # of dual ascent; anything below 2 converges
 
@@ -590,12 +590,12 @@ def _auto(loss: "_Loss", options: _Options) -> Iterations:
 def _descend(loss: "_Loss", tolerance: float) -> Iterations:
     """Newton's method, led by dual ascent if the data are sparse or wide."""
     design, start, value = loss.design, loss.theta, loss.value
-    if (not design.dense or _WIDE * len(start) >= design.n) and loss.factor_costs(1.0)[
-        0
-    ] > _TRIVIAL:
+    suits = _suits_ascent(design.n, len(start) - 1, design.dense)
+    if suits and loss.factor_costs(1.0)[0] > _TRIVIAL:
         yield from _dual_ascent(loss, tolerance)
-        # A half-finished ascent is a worse start for Newton's method than none.
-        if not loss.value <= value or (loss.factorable() and loss.excess(loss.gradient(), 1) > 1):
+        # An ascent that stopped far from the optimum is a worse start than none.
+        far = loss.value > 1e-5 * value and loss.excess(loss.gradient(), 1) > 1
+        if not loss.value <= value or (far and loss.factorable()):
             loss.place(start)
         if not design.dense and not loss.factorable() and (dense := design.densified()):
             loss.design = dense  # where Newton's method has a smaller system, or a better estimate
@@ -671,6 +671,11 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
             target = change / (2 * excess)  # the excess falls in step with the changes
 
 
+def _suits_ascent(n: int, m: int, dense: bool) -> bool:
+    """Tell whether there are enough features, or zeros, for dual ascent to gain."""
+    return not dense or 4 * (m + 1) >= n
+
+
 def _patience(loss: "_Loss", curved: int) -> float:
     """Say in how many sweeps dual ascent must halve its changes, or give way to Newton's method.
 
@@ -732,7 +737,8 @@ class _InverseHessian:
     """An estimate of the inverse Hessian: a factored matrix, corrected by L-BFGS.
 
     The first matrix treats all classes alike and is cheap. The true Hessian replaces it, and is
-    renewed, whenever the iterations made since have cost as much as factoring it does.
+    renewed, whenever the iterations made since have cost as much as factoring it does: whole, or
+    by its curved margins if that is cheaper.
     On tall data it is built from a share of the objects, which doubles each time.
     """
 
@@ -762,7 +768,7 @@ class _InverseHessian:
             ridge = np.full(len(vector), 4 * loss.lambda_)
             # The intercept may meet no curvature at all. This bounds its step, and fades out.
             ridge[0] = math.sqrt(_dot(vector[0], vector[0])) / 100 + 1e-10 * loss.value + _TINY
-            self.paid = 0.0
+            self.paid, self.solve = 0.0, None  # frees the old factor
             self.pairs.clear()
             if renew and whole <= margins:
                 self.solve = loss.factor_hessian(ridge, share)
@@ -888,7 +894,8 @@ class _Loss:
         """
         (M, K), design, curved = self.theta.shape, self.design, float(self.curved)
         n, order = design.n, M * (K - 1)
-        iteration = _PYTHON_COST + K * (2 * design.cells + 80 * n) + 2 * order**2
+        solving = 2 * min(order**2, 2 * curved**2) * self.factorable()
+        iteration = _PYTHON_COST + K * (2 * design.cells + 80 * n) + solving
         pairs = share * curved * (1 if self.p == 1 else 1 + curved / n / 2)
         scans = 20 * n + 4 * K * K * min(share * n, curved)
         whole = order**3 / 7 + pairs * M * (M + 20) + scans if self.factorable() else math.inf
@@ -942,7 +949,7 @@ class _Loss:
         roots = (block.hessian_root(self.p, self.kappa) for block in self.design.blocks)
         X, E = map(np.concatenate, zip(*roots, strict=True))
         gram = partial(blas.dsyrk, 1.0, trans=True, lower=True)
-        solve = self.factor(lambda: (gram(X.T) * gram(E.T)).T, ridge[1])
+        solve = self.factor(lambda: imul(gram(X.T), gram(E.T)).T, ridge[1])
         # The intercept has next to no ridge, so it is eliminated on its own.
         response = ridge[1] * solve(E)
         schur = blas.dgemm(1.0, E, response, trans_a=True)
@@ -1010,7 +1017,7 @@ class _Block:
 
     The state is 3 K + 3 rows, so that kernels run along the objects. `Q` holds the margins (1 at
     an object's own class, which thus adds no error) and `dQ` their rates along a search direction.
-    `_probe` fills in `G` and `work`.
+    `_probe` fills in `G` and `work`, and must follow `margins`, which overwrites `work`.
     """
 
     dense = True
@@ -1111,7 +1118,7 @@ class _Block:
 
 
 class _SparseBlock(_Block):
-    """A block whose `rows` are a sparse X, to which adding the ones would cost a copy."""
+    """A block whose `rows` are a sparse X. Adding the ones costs a copy, so only Hessians do."""
 
     dense = False
 
@@ -1248,7 +1255,7 @@ def _sparse_space(X: Matrix) -> tuple[Matrix, Any, Array, list[Matrix]]:
 def _block_count(X: Matrix, K: int) -> int:
     """Say how many blocks to make, each large beside the gradient or Hessian that it returns."""
     n, m = X.shape
-    if sparse.issparse(X) or _WIDE * (m + 1) >= n:  # dual ascent needs one
+    if _suits_ascent(n, m, not sparse.issparse(X)):  # which needs one
         return 1
     order = (m + 1) * (K - 1 if (m + 1) * (K - 1) <= _MAX_FACTOR else 1)
     return 1 + n * (m + 4 * K) // max(_BLOCK_CELLS, 4 * order**2, 4 * m * K)
@@ -1512,7 +1519,7 @@ def _add_hessian(
                 own = state[k, i] * (y[i] == j) + state[j, i] * (y[i] == k)
                 weight[i] = (own + c[i] * state[K + j, i] * state[K + k, i]) / share
             size = 0
-            for i in range(n):  # a branch here would be mispredicted
+            for i in range(n):  # drops the zeros in place; a branch would be mispredicted
                 picked[np.uintp(size)], weight[np.uintp(size)] = rows[i], weight[i]
                 size += weight[i] != 0
             gram = _gram(Z, picked[:size], weight, space)
@@ -1600,8 +1607,8 @@ def _settle(
 ) -> None:
     """Make one object's derivatives g agree with the scores that they bring about.
 
-    `state` holds g, d and the depths 1 - q at which they were taken, with c in d[own] (see
-    `_probe`); work[0] holds the current scores. Newton's method solves
+    `state` holds g, the curvatures d and the depths 1 - q at which they were taken, with
+    `_probe`'s c in d[own]. work[0] holds the current scores. Newton's method solves
 
         depth = free - reach * (g(depth) + sum(g)).
     """

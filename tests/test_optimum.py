@@ -181,9 +181,9 @@ def test_a_share_of_the_objects_estimates_the_hessian(form, monkeypatch):
 def test_factoring_by_margins_reaches_the_same_optimum(problem):
     costs = msvm_numba._Loss.factor_costs
 
-    def by_margins_if_allowed(loss, share):
+    def by_margins_if_allowed(loss, *arguments):
         with mock.patch.object(loss, "factorable", return_value=False):
-            margins = costs(loss, share)[1]
+            margins = costs(loss, *arguments)[1]
         return 0.2, 0.1 if margins < np.inf else np.inf
 
     with mock.patch.object(msvm_numba._Loss, "factor_costs", by_margins_if_allowed):
@@ -194,7 +194,7 @@ def test_factoring_by_margins_reaches_the_same_optimum(problem):
 @pytest.mark.compiled
 @pytest.mark.parametrize(
     ("m", "decay", "route"),
-    [(60, 0, "_WIDE"), (30, 1, "_STIFF")],
+    [(60, 0, ("_TRIVIAL", np.inf)), (30, 1, ("_STIFF", 0))],
     ids=["by dual ascent", "by margins"],
 )
 def test_many_classes_and_a_sharp_hinge_need_little_factoring(m, decay, route):
@@ -211,7 +211,7 @@ def test_many_classes_and_a_sharp_hinge_need_little_factoring(m, decay, route):
         with mock.patch.object(msvm_numba._Loss, "factor", counted):
             return solve(problem).loss
 
-    with mock.patch.object(msvm_numba, route, 0):  # closes that route
+    with mock.patch.object(msvm_numba, *route):  # closes that route
         least = fit()
     assert fit() == same(least)
     assert work[1] < work[0] / 2
