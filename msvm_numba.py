@@ -798,6 +798,7 @@ class _Loss:
 
     def __init__(self, design: "_Design", p: float, kappa: float, lambda_: float) -> None:
         self.design, self.p, self.kappa, self.lambda_ = design, p, kappa, lambda_
+        self.peak = 0.0  # the largest penalty from which steps have carried the margins here
 
     def sum(self, task: Callable[..., Any], *arguments: Any) -> Any:
         """Add up a task's results in block order, so that threads cannot change the sum."""
@@ -823,6 +824,7 @@ class _Loss:
 
     def place(self, theta: Array) -> float:
         """Go to `theta`, and return the loss there."""
+        self.peak = 0.0
         return self.record(theta, self.sum(_Block.place, theta, self.p, self.kappa))
 
     def smooth(self, kappa: float) -> None:
@@ -856,8 +858,7 @@ class _Loss:
 
     def refit_intercept(self, tolerance: float) -> None:
         """Make a few Newton steps in the intercept alone, which need no product with X."""
-        inner = copy(self)
-        inner.design = self.design.without_features()
+        inner = _Loss(self.design.without_features(), self.p, self.kappa, self.lambda_)
         inner.record(self.theta[:1], (self.errors, 0.0, 0.0, self.curved))
         for _, done in islice(_newton(inner, tolerance), 5):
             if done:
@@ -884,7 +885,10 @@ class _Loss:
                 step = 4 * low if high == math.inf else math.sqrt(low * high) or high / 8
             probed = self.sum(_Block.probe, step, self.p, self.kappa)
         list(self.design.each(_Block.advance, self.design.blocks, repeat(step)))
+        self.peak = max(self.peak, self.penalty)
         self.record(self.theta + step * direction, probed)
+        if self.penalty < 1e-4 * self.peak:  # the margins still hold a far larger point's rounding
+            self.place(self.theta)
         return step
 
     def factor_costs(self, share: float) -> tuple[float, float]:

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from msvm_numba import getUpdate, msvm_fit
 from tests import naive
-from tests.strategies import points, problems, stacked
+from tests.strategies import Problem, points, problems, stacked
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fit did not converge")
 
@@ -35,3 +35,13 @@ def test_history_is_the_true_loss_and_never_rises(solver, cap, data, problem):
         true = naive.loss(*problem.naive, V)
         rounding = abs(naive.loss(*problem.naive, V * (1 - 1e-14)) - true) + 1e-20
         assert abs(whole.history[k] - true) <= 1e-9 * true + rounding
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_detour_through_huge_coefficients_leaves_no_rounding_in_the_loss(seed):
+    y = np.array([0, 1, 1, 1])
+    X = np.where(np.arange(33) % 8 == y[:, None], 1.0, 35.6)
+    problem = Problem(X, y, np.array([100.0, 400, 1, 1]), 1.0, -0.999, 2.0**-16)
+    start = np.random.default_rng(seed).normal(size=(34, 1)) / 100
+    fit = msvm_fit(X, y, seedV=start, **problem.options)
+    assert fit.loss == pytest.approx(naive.loss(*problem.naive, stacked(fit)), rel=1e-11, abs=0)
