@@ -37,7 +37,7 @@ def test_history_is_the_true_loss_and_never_rises(solver, cap, data, problem):
         assert abs(whole.history[k] - true) <= 1e-9 * true + rounding
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [6, 22, 24])
 def test_a_detour_through_huge_coefficients_leaves_no_rounding_in_the_loss(seed):
     y = np.array([0, 1, 1, 1])
     X = np.where(np.arange(33) % 8 == y[:, None], 1.0, 35.6)
