@@ -389,7 +389,7 @@ def crda_regparam(X: ArrayLike, centerX: bool = True) -> float:
     X, centerX = _table("X", X), _flag("centerX", centerX)
     data = _Data(X, np.zeros(X.shape[1], np.intp), 1, about_mean=centerX)
     if not centerX:
-        data.replace_means(np.zeros((len(X), 1)))
+        data.Y[: data.n] += data.class_means(centred=False).T
     scatter = data.gram[: data.n, : data.n]
     return _ell2_weight(len(X), data.n, [scatter], scatter.trace(), data.g2[-1])
 

@@ -738,8 +738,8 @@ class _InverseHessian:
 
     The first matrix treats all classes alike and is cheap. The true Hessian replaces it, and is
     renewed, whenever the iterations made since have cost as much as factoring it does: whole, or
-    by its curved margins if that is cheaper.
-    On tall data it is built from a share of the objects, which doubles each time.
+    by its curved margins if that is cheaper. On tall data it is built from a share of the objects,
+    which doubles each time.
     """
 
     def __init__(self, loss: "_Loss") -> None:
@@ -1089,7 +1089,7 @@ class _Block:
         return H.reshape((self.K - 1) * self.M, -1)
 
     def hessian_root(self, p: float, kappa: float) -> tuple[Array, Array]:
-        """Return rows x and e, a pair per curved margin, with H the sum of ([1 x] (x) e)^2."""
+        """Return rows x and e, a pair per curved margin, such that H sums kron([1 x], e)^2."""
         state = self.state[: 2 * self.K].copy()
         _bend(state, self.K, p, kappa)
         k, i = state[: self.K].nonzero()
@@ -1122,7 +1122,7 @@ class _Block:
 
 
 class _SparseBlock(_Block):
-    """A block whose `rows` are a sparse X. Adding the ones costs a copy, so only Hessians do."""
+    """A block whose `rows` are a sparse X. `Z` costs a copy, which dual ascent does without."""
 
     dense = False
 
