@@ -85,7 +85,7 @@ _STIFF = 1e11  # curvature over lambda_, beyond which Woodbury's identity loses 
 _TINY = 1e-300  # keeps a base or a divisor positive
 
 # Tuning, which decides speed and memory but not the optimum
-_BLOCK_CELLS = 2**19  # numbers in a block of objects, the unit of work for a thread
+_BLOCK_CELLS = 2**19  # the fewest numbers in a block of objects, the unit of work for a thread
 _MIN_TILE, _MAX_TILE = 32, 256  # rows per call to BLAS: worth the call, and within the cache
 _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
 _PYTHON_COST = 1e6  # Python's part of an iteration, in multiplications
@@ -95,6 +95,7 @@ _SMALL_FACTOR = 700  # the order up to which factoring takes no time beside many
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width, kappa + 1, changes
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
+_THINNING = 16  # objects for each one in the sample that gives tall data its start
 _TRIVIAL = 1 / 3  # a factorization's cost in iterations, below which dual ascent cannot gain
 _PATIENCE = 20  # the most sweeps in which dual ascent must halve its changes
 _OVERRELAXATION = 1.4  # of dual ascent; anything below 2 converges
@@ -588,7 +589,7 @@ def _auto(loss: "_Loss", options: _Options) -> Iterations:
 
 
 def _descend(loss: "_Loss", tolerance: float) -> Iterations:
-    """Newton's method, led by dual ascent if the data are sparse or wide."""
+    """Newton's method, led by dual ascent on sparse or wide data, and by a sample on tall data."""
     design, start, value = loss.design, loss.theta, loss.value
     suits = _suits_ascent(design.n, len(start) - 1, design.dense)
     if suits and loss.factor_costs(1.0)[0] > _TRIVIAL:
@@ -600,6 +601,10 @@ def _descend(loss: "_Loss", tolerance: float) -> Iterations:
         if not design.dense and not loss.factorable() and (dense := design.densified()):
             loss.design = dense  # where Newton's method has a smaller system, or a better estimate
             loss.place(dense.to_theta(design.to_V(loss.theta)))
+    elif design.threadable and design.n > 100 * start.size and not start.any():
+        loss.place(_rough_start(loss))
+        if not loss.value <= value:
+            loss.place(start)
     yield from _newton(loss, tolerance)
 
 
@@ -669,6 +674,14 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
             excess = loss.excess(loss.gradient(), tolerance)
             yield loss.value, excess <= 1
             target = change / (2 * excess)  # the excess falls in step with the changes
+
+
+def _rough_start(loss: "_Loss") -> Array:
+    """Return a point near the optimum for a sample of the objects."""
+    rough = _Loss(loss.design.thinned(), loss.p, loss.kappa, loss.lambda_)
+    rough.place(loss.theta)
+    any(done for _, done in islice(_newton(rough, 0.01), 8))
+    return rough.theta
 
 
 def _suits_ascent(n: int, m: int, dense: bool) -> bool:
@@ -916,7 +929,7 @@ class _Loss:
     def factor(self, build: Callable[[], Array], ridge: Array | float | None = None) -> Solver:
         """Return a solver for `build() + diag(ridge)`, of which the upper triangle is read."""
         # LAPACK would wake BLAS's threads, which then spin on the cores that ours need.
-        quiet = len(self.design.blocks) > 2
+        quiet = self.design.threadable
         for lift in 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0:  # rounding can make the matrix indefinite
             matrix = build()
             diagonal = matrix.ravel()[:: len(matrix) + 1]
@@ -1110,8 +1123,7 @@ class _Block:
         """Return the positions of a share of the objects that have curvature."""
         chosen = self.work[2] > 0
         if share < 1:
-            # Multiples of the golden ratio pick evenly, yet in no pattern that the data could have.
-            chosen &= np.arange(chosen.size).astype(np.uint16) * 40503 <= int(share * 0xFFFF)
+            chosen &= _sample(chosen.size, share)
         return chosen.nonzero()[0]
 
     def majorizer_weights(self, p: float, kappa: float) -> Array:
@@ -1174,7 +1186,7 @@ class _Design:
             return _Block(Z, y[rows], weight[rows], K)
 
         self.blocks = list(each(block, range(parts)))
-        self.n, self.dense = n, self.blocks[0].dense
+        self.n, self.dense, self.threadable = n, self.blocks[0].dense, parts > 2
         self.cells = sum(block.rows.size for block in self.blocks)
 
     @cached_property
@@ -1201,6 +1213,18 @@ class _Design:
         bare.dense, bare.cells, bare.spread = True, self.n, 0.0
         return bare
 
+    def thinned(self) -> "_Design":
+        """Return a dense design in which a sample of the objects stands in for all."""
+
+        def thinned(block: _Block) -> _Block:
+            i = _sample(block.y.size, 1 / _THINNING).nonzero()[0]
+            return _Block(block.rows[i], block.y[i], _THINNING * block.weight[i], block.K)
+
+        thin = copy(self)
+        thin.blocks, thin.each = list(map(thinned, self.blocks)), map  # too small for threads
+        thin.n, thin.cells = self.n // _THINNING, self.cells // _THINNING
+        return thin
+
     def to_theta(self, V: Array) -> Array:
         if not np.count_nonzero(V):
             return np.zeros((self.blocks[0].M, len(self.U)))
@@ -1217,6 +1241,11 @@ class _Design:
         support = self.weighted.copy()
         support[self.weighted] = np.concatenate([b.Q.min(axis=0) < 1 for b in self.blocks])
         return support
+
+
+def _sample(n: int, share: float) -> Array:
+    """Mark a share of n objects: evenly, by the golden ratio, yet in no pattern of the data's."""
+    return np.arange(n).astype(np.uint16) * 40503 <= int(share * 0xFFFF)
 
 
 def _through(factors: list[Matrix], W: Array) -> Array:
@@ -1262,7 +1291,8 @@ def _block_count(X: Matrix, K: int) -> int:
     if _suits_ascent(n, m, not sparse.issparse(X)):  # which needs one
         return 1
     order = (m + 1) * (K - 1 if (m + 1) * (K - 1) <= _MAX_FACTOR else 1)
-    return 1 + n * (m + 4 * K) // max(_BLOCK_CELLS, 4 * order**2, 4 * m * K)
+    most = 1 + n * (m + 4 * K) // max(_BLOCK_CELLS, 4 * order**2, 4 * m * K)
+    return min(most, 2 * math.isqrt(most))  # each costs threads a turn at Python's lock
 
 
 def _tile(cost: int, n: int) -> int:

@@ -241,6 +241,28 @@ def test_threads_change_nothing(monkeypatch):
     assert one.loss == same(whole.loss)
 
 
+@pytest.mark.compiled
+@pytest.mark.parametrize(
+    "order", [np.argsort, lambda y: np.arange(y.size)], ids=["sorted", "mixed"]
+)
+def test_a_sample_gives_tall_data_a_good_start(order, monkeypatch):
+    X, y = blobs(20_000, 3, 4)
+    X, y, options = X[order(y)], y[order(y)], {"kappa": -0.9, "lambda_": 1e-3}
+    plain = msvm_fit(X, y, **options)
+    monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", 10_000)
+    fit = msvm_fit(X, y, **options)
+    assert fit.loss == same(plain.loss)
+    assert fit.history[1] < 1.001 * fit.loss < plain.history[1]
+
+
+def test_a_sample_that_misleads_does_no_harm(monkeypatch):
+    X, y = blobs(2_000, 2, 3)
+    rho = np.where(np.arange(2_000) == 0, 1e3, 1)  # the first object is always in the sample
+    least = msvm_fit(X, y, rho=rho).loss
+    monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", 1_000)
+    assert msvm_fit(X, y, rho=rho).loss == same(least)
+
+
 def test_dual_ascent_on_more_objects_than_a_block_holds(monkeypatch):
     X, y = blobs(60, 200, 3, 0.2)
     least = msvm_fit(X, y).loss
