@@ -65,6 +65,7 @@ def startup() -> None:
     scripts = {
         "LinearSVC": "from sklearn.svm import LinearSVC; LinearSVC().fit(X, y).predict(X)",
         "msvm_fit": "from msvm_numba import msvm_fit; msvm_fit(X, y).predict(X)",
+        "msvm_fit, p = 1.5": "from msvm_numba import msvm_fit; msvm_fit(X, y, p=1.5).predict(X)",
         "crda": "from crda_numba import crda; crda(X.T, y, X.T)",
     }
 
@@ -76,7 +77,7 @@ def startup() -> None:
 
     columns = "cached", "share of LinearSVC's time", "cold cache", "share", "LinearSVC"
     table("A small script, start to end", "call", *columns)
-    for name in "msvm_fit", "crda":
+    for name in list(scripts)[1:]:
         calls = partial(run, name), partial(run, name, cold=True), partial(run, "LinearSVC")
         warm, cold, theirs = race(*calls, budget=10)
         row(name, ms(warm), f"{warm / theirs:.2f}", ms(cold), f"{cold / theirs:.1f}", ms(theirs))

@@ -37,7 +37,8 @@ def training_data(estimator: BaseEstimator, X: Any, y: Any, sparse: bool) -> tup
     estimator._columns = _names(X)  # scikit-learn notes only names that are strings
     options = {"accept_sparse": sparse and "csr", "ensure_min_samples": 2}
     X, y = validate_data(estimator, unmasked("X", X), y, **options)
-    check_classification_targets(y)
+    if y.dtype.kind not in "biuU":  # which can only be labels; the check is slow
+        check_classification_targets(y)
     return X, y
 
 
