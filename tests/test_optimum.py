@@ -257,10 +257,12 @@ def test_a_sample_gives_tall_data_a_good_start(order, monkeypatch):
 
 def test_a_sample_that_misleads_does_no_harm(monkeypatch):
     X, y = blobs(2_000, 2, 3)
-    rho = np.where(np.arange(2_000) == 0, 1e3, 1)  # the first object is always in the sample
-    least = msvm_fit(X, y, rho=rho).loss
+    plain, rough_start = msvm_fit(X, y), msvm_numba._rough_start
     monkeypatch.setattr(msvm_numba, "_BLOCK_CELLS", 1_000)
-    assert msvm_fit(X, y, rho=rho).loss == same(least)
+    monkeypatch.setattr(msvm_numba, "_rough_start", lambda loss: -1e3 * rough_start(loss))
+    fit = msvm_fit(X, y)
+    assert fit.history[1] == pytest.approx(plain.history[1], rel=0.05)
+    assert fit.loss == same(plain.loss)
 
 
 def test_dual_ascent_on_more_objects_than_a_block_holds(monkeypatch):
