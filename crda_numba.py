@@ -480,7 +480,7 @@ def _fit_folds(data: "_Data", al: float | None, centred: bool) -> Iterator["_Fit
 
 def _error_rates(fit: "_Fit", prior: Array, grid: Array, selectors: tuple[Selector, ...]) -> Array:
     """Return the error rates on the samples that a fit held out, grid x selectors."""
-    (G, p), (start, stop, _) = fit.B.shape, fit.held.indices(len(fit.data.y))
+    (G, p), start, stop = fit.B.shape, fit.held.start, fit.held.stop
     batch = min(stop - start, _TILE)
     terms, x, tables = np.empty((p, G, 2)), np.empty((p, batch)), np.empty((2, G, batch))
     _by_feature(fit.B, fit.midpoints, terms)

@@ -595,8 +595,8 @@ def _descend(loss: "_Loss", tolerance: float) -> Iterations:
     if suits and loss.factor_costs(1.0)[0] > _TRIVIAL:
         yield from _dual_ascent(loss, tolerance)
         # An ascent that stopped far from the optimum is a worse start than none.
-        far = loss.value > 1e-5 * value and loss.excess(loss.gradient(), 1) > 1
-        if not loss.value <= value or (far and loss.factorable()):
+        far = loss.factorable() and loss.value > 1e-5 * value
+        if not loss.value <= value or (far and loss.excess(loss.gradient(), 1) > 1):
             loss.place(start)
         if not design.dense and not loss.factorable() and (dense := design.densified()):
             loss.design = dense  # where Newton's method has a smaller system, or a better estimate
@@ -621,7 +621,7 @@ def _hard_margin(loss: "_Loss", kappa: float, tolerance: float) -> tuple[float, 
     for _ in range(8):
         width *= _WIDEN
         loss.smooth(width - 1)
-        done = any(done for _, done in islice(_descend(loss, max(tolerance / 4, 1e-10)), 1000))
+        done = _converges(_descend(loss, max(tolerance / 4, 1e-10)), 1000)
         if done and loss.errors > 10 * _RESOLVED * loss.value:
             break
     bound, loss.kappa = loss.value, kappa
@@ -676,11 +676,16 @@ def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
             target = change / (2 * excess)  # the excess falls in step with the changes
 
 
+def _converges(iterations: Iterations, most: int) -> bool:
+    """Run a solver for at most so many iterations, and tell whether it finished."""
+    return any(done for _, done in islice(iterations, most))
+
+
 def _rough_start(loss: "_Loss") -> Array:
     """Return a point near the optimum for a sample of the objects."""
     rough = _Loss(loss.design.thinned(), loss.p, loss.kappa, loss.lambda_)
     rough.place(loss.theta)
-    any(done for _, done in islice(_newton(rough, 0.01), 8))
+    _converges(_newton(rough, 0.01), 8)
     return rough.theta
 
 
@@ -873,9 +878,7 @@ class _Loss:
         """Make a few Newton steps in the intercept alone, which need no product with X."""
         inner = _Loss(self.design.without_features(), self.p, self.kappa, self.lambda_)
         inner.record(self.theta[:1], (self.errors, 0.0, 0.0, self.curved))
-        for _, done in islice(_newton(inner, tolerance), 5):
-            if done:
-                break
+        _converges(_newton(inner, tolerance), 5)
         self.theta[0] = inner.theta[0]
         self.smooth(self.kappa)
 

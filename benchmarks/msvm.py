@@ -38,8 +38,12 @@ def gap(data: Data, setting: tuple[float, float, float], V: object = None) -> fl
         errors = naive.loss(X @ W + t, y, 1, *setting[:2], 0, np.eye(t.size))
         return errors + setting[2] * np.sum(W**2)
 
-    least, ours = fitter(data, setting, epsilon=0)(), fitter(data, setting)()
-    W, t = (ours.W, ours.t) if V is None else (np.array(V)[1:], np.array(V)[0])
+    if V is None:
+        ours = fitter(data, setting)()
+        W, t = ours.W, ours.t
+    else:
+        W, t = np.array(V)[1:], np.array(V)[0]
+    least = fitter(data, setting, epsilon=0)()
     return loss(W, t) / loss(least.W, least.t) - 1
 
 

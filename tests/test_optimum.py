@@ -1,6 +1,5 @@
 """The default solver ends at the optimum, whatever the start and the form of the data."""
 
-import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -10,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import optimize, sparse
 
 import msvm_numba
+from benchmarks.measure import peak
 from msvm_numba import msvm_fit, msvm_path
 from tests import naive
 from tests.strategies import Problem, blobs, lambdas, points, problems, seeds, stacked
@@ -223,11 +223,8 @@ def test_a_fit_takes_less_than_twice_the_memory_of_the_data(form):
     X, y = blobs(100_000, 40, 8)
     X = form(X * (X > -1))
     msvm_fit(X[:9000], y[:9000])
-    tracemalloc.start()
-    msvm_fit(X, y, n_threads=1)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 2 * X.size * (12 if sparse.issparse(X) else 8)
+    used = peak(lambda: msvm_fit(X, y, n_threads=1))
+    assert used < 2 * X.size * (12 if sparse.issparse(X) else 8)
 
 
 def test_threads_change_nothing(monkeypatch):
