@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.datasets import gaussian, real
+from benchmarks.datasets import correlated, gaussian, real
 from benchmarks.measure import megabytes, ms, race, row, table, times
 from crda_numba import _stratified_folds, crda
 from tests import naive
@@ -19,12 +19,10 @@ def search() -> None:
         ("khan", real("khan", scaled=False), with_r),
         ("Gaussian", gaussian(200, 20_000, 10), with_r),
         ("Gaussian, tall", gaussian(200_000, 50, 5), False),  # R would form an n x n matrix
-        (
-            "nci60, not tuned on",
-            real("nci60", scaled=False),
-            False,
-        ),  # R needs all classes in a fold
-        ("Gaussian, not tuned on", gaussian(120, 50_000, 3, seed=1), False),
+        ("nci60", real("nci60", scaled=False), False),  # R needs all classes in a fold
+        ("Gaussian, few classes", gaussian(120, 50_000, 3, seed=1), False),
+        ("Gaussian, not tuned on", gaussian(90, 12_000, 6, seed=2), False),
+        ("correlated, not tuned on", correlated(300, 4_000, 2, seed=2), False),
     ]:
         X = np.ascontiguousarray(X.T)
         ours, folds = partial(crda, X, y), _stratified_folds(y, 5, 0)
