@@ -25,7 +25,7 @@ lint: .venv/.lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.test $(PEERS)/.data
+bench: .venv/.bench $(PEERS)/.data
 	$(BIN)/python -m benchmarks $(ONLY)
 
 # The authors' C library, a peer in the benchmarks, has no wheel for a later Python, and its
@@ -41,7 +41,7 @@ $(BIN)/python:
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-.venv/.test .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.test .venv/.bench .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --editable ".[$*]"
 	touch $@
 
