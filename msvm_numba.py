@@ -21,11 +21,12 @@ or later, without any warranty. Needs NumPy, SciPy and Numba.
 """
 
 import math
+import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -37,6 +38,8 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from numba.core.caching import FunctionCache
+from numba.core.sigutils import normalize_signature
 from numpy.typing import ArrayLike, NDArray
 from scipy import linalg, sparse
 from scipy.linalg import blas, lapack
@@ -57,6 +60,8 @@ __all__ = [
     "msvm_path",
     "msvm_predict",
     "msvmmaj",
+    "read_array",
+    "read_table",
 ]
 
 Array = NDArray[Any]
@@ -142,12 +147,13 @@ class MSVMFit:
 
     def decision_function(self, X: Matrix) -> Array:
         """Return the class scores ``(X W + t) U'``, objects x classes."""
-        _check_names(X, self.feature_names)
-        return _scores(X, self.W, self.t)
+        _check_features("X", _names(X, axis=-1), self.feature_names)
+        return _map_scores(lambda scores: scores, X, self.W, self.t)
 
     def predict(self, X: Matrix) -> Array:
         """Return the label of each row of `X`."""
-        return self.classes[self.decision_function(X).argmax(axis=1)]
+        _check_features("X", _names(X, axis=-1), self.feature_names)
+        return self.classes[_nearest_vertices(X, self.W, self.t)]
 
 
 # ---- Fitting and predicting ---------------------------------------------------------------------
@@ -283,12 +289,11 @@ def msvm_predict(X: Matrix, W: ArrayLike, t: ArrayLike, classes: ArrayLike | Non
     ndarray, (n,)
     """
     t = _vector("t", t)
-    best = _scores(X, _coefficients("W", W, columns=t.size), t).argmax(axis=1)
-    return (
-        best + 1
-        if classes is None
-        else _flat("classes", _array("classes", classes), t.size + 1)[best]
-    )
+    W = _coefficients("W", W, columns=t.size)
+    nearest = _nearest_vertices(X, W, t)
+    if classes is None:
+        return nearest + 1
+    return _flat("classes", read_array("classes", classes), t.size + 1)[nearest]
 
 
 def group_weights(y: ArrayLike) -> Array:
@@ -297,21 +302,49 @@ def group_weights(y: ArrayLike) -> Array:
     return (codes.size / (classes.size * np.bincount(codes)))[codes]
 
 
-def _scores(X: Matrix, W: Array, t: Array) -> Array:
-    X = X if (is_sparse := sparse.issparse(X)) else _real("X", X)
-    X = X.reshape((1, -1) if X.size else (0, len(W))) if X.ndim < 2 else X
-    X = _table("X", X) if is_sparse else X
-    if X.shape[1:] != W.shape[:1]:
+def _nearest_vertices(X: Matrix, W: Array, t: Array) -> Array:
+    """Return the position of each object's class."""
+    return _map_scores(lambda scores: scores.argmax(axis=1), X, W, t)
+
+
+def _map_scores(keep: Callable[[Array], Array], X: Matrix, W: Array, t: Array) -> Array:
+    """Score the objects a batch at a time, and gather what `keep` makes of each batch's scores."""
+    objects = _test_objects(X, len(W))
+    n, m = objects.shape
+    vertices = _simplex(t.size + 1)
+    W = np.ascontiguousarray(W)  # or else a sparse product would copy it for each batch
+
+    def scores(batch: Matrix) -> Array:
+        with np.errstate(all="ignore"):
+            found = (batch @ W + t) @ vertices.T
+        if not math.isfinite(np.vdot(found, found)):  # any bad value in X shows here, at less cost
+            _table("X", X)
+            raise ValueError("X has values so large that the scores overflow; rescale it")
+        return found
+
+    converted_per_object = 0 if objects.dtype == float else m
+    batches = _batches(n, len(vertices) + converted_per_object)
+    if len(batches) <= 1:
+        return keep(scores(objects))
+    template = keep(np.empty((0, len(vertices))))
+    kept = np.empty((n, *template.shape[1:]), template.dtype)
+    for rows in batches:
+        kept[rows] = keep(scores(objects[rows]))
+    return kept
+
+
+def _test_objects(X: Matrix, m: int) -> Matrix:
+    """Return X as objects x features. A vector is one object, or none if it is empty."""
+    if not sparse.issparse(X):
+        X = _real("X", X)
+    if X.ndim < 2:
+        X = X.reshape((0, m) if X.shape == (0,) else (1, -1))
+    if X.shape[1:] != (m,):
         raise ValueError(
-            f"X has shape {X.shape}, but the model has {len(W)} features; "
+            f"X has shape {X.shape}, but the model has {m} features; "
             "X must be objects x features (pass X.T if it is the other way round)"
         )
-    with np.errstate(all="ignore"):
-        scores = (X @ W + t) @ _simplex(t.size + 1).T
-    if not math.isfinite(np.vdot(scores, scores)):  # any bad value in X shows here, at less cost
-        _table("X", X)
-        raise ValueError("X has values so large that the scores overflow; rescale it")
-    return scores
+    return _table("X", X) if sparse.issparse(X) else X
 
 
 # ---- The pieces of the method -------------------------------------------------------------------
@@ -497,7 +530,7 @@ def _fit(
 ) -> list[MSVMFit]:
     """Check the data, prepare it once, and solve from the largest penalty to the smallest."""
     lambdas = [_penalty(lambda_) for lambda_ in lambdas]
-    names, X = _names(X), _table("X", X)
+    X, names = read_table(X, y=y, rho=rho)
     classes, y = _labels(y)
     weight = _weights("X", X, y, rho)
     K = classes.size
@@ -1305,21 +1338,51 @@ def _tile(cost: int, n: int) -> int:
     return math.ceil(n / math.ceil(n / most))  # equal parts
 
 
-# ---- Kernels ------------------------------------------------------------------------------------
+# ---- Shared with crda_numba.py: compiling --------------------------------------------------------
+
+
+class _ForgivingCache(FunctionCache):
+    """Numba's disk cache, in which whatever goes wrong only costs compiling again."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        with self._emptied_on_failure():
+            overload = super().load_overload(sig, target_context)
+            # Two processes that compile for different types can claim the same data file.
+            if overload and overload.signature.args == normalize_signature(sig)[0]:
+                return overload
+        return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with self._emptied_on_failure():
+            super().save_overload(sig, data)
+
+    @contextmanager
+    def _emptied_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:  # unpickling a damaged file can raise anything
+            with suppress(OSError):
+                self.flush()
 
 
 def _kernel(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function, and cache it on disk where that is possible."""
     # The cache is only good for the import name that wrote it, so file it under that name.
     function.__qualname__ = f"{__name__}.{function.__name__}"
-    reorder = {"reassoc", "contract", "nsz", "arcp"}  # lets loops vectorise; NaN keeps its meaning
-    jit = partial(numba.njit, nogil=True, error_model="numpy", fastmath=reorder, **options)
-    try:
-        return jit(cache=True)(function)
-    except RuntimeError:  # no writable folder
-        return jit()(function)
+    jit = numba.njit(nogil=True, error_model="numpy", fastmath=_FASTMATH, **options)
+    kernel: Any = jit(function)
+    if __name__ in sys.modules:  # a module that was loaded by its path has no import name
+        with suppress(RuntimeError, OSError):  # no writable folder
+            kernel._cache = _ForgivingCache(function)
+    return kernel
 
 
+# ---- End of the shared part ----------------------------------------------------------------------
+
+
+# ---- Kernels -------------------------------------------------------------------------------------
+
+_FASTMATH = {"reassoc", "contract", "nsz", "arcp"}  # lets loops vectorise; NaN keeps its meaning
 _inlined = partial(_kernel, inline="always")  # spares a call, and compiling the function twice
 
 
@@ -1695,60 +1758,189 @@ def _settle(
     g[own], d[own] = -pull, c / reach
 
 
-# ---- Input checks -------------------------------------------------------------------------------
+# ---- Shared with crda_numba.py: input checks -----------------------------------------------------
+
+_BATCH_CELLS = 2**20  # the numbers that prediction works on at a time
+_MIN_BATCH = 256  # samples that are worth a matrix product, however long they are
+_MISSING = ("None", "nan", "<NA>", "NaT")  # how Python, NumPy and pandas print a missing entry
 
 
-def _array(name: str, value: Any) -> Array:
-    """Convert to an array, refusing missing entries that the conversion would hide."""
+def read_array(name: str, value: Any) -> Array:
+    """Return `value` as a NumPy array of one plain type. Errors call it `name`.
+
+    Missing entries that the conversion would hide, such as masked ones, are refused.
+    """
     if type(value) is np.ndarray and value.dtype.kind not in "OT":
         return value
-    if hasattr(value, "toarray"):
+    if _is_a(value, "scipy.sparse", "sparray", "spmatrix"):
         raise TypeError(f"{name} is sparse, but must be a dense array; pass {name}.toarray()")
+    if _is_a(value, "anndata", "AnnData", "Raw"):
+        raise TypeError(f"{name} is an AnnData object; pass its .X, or its .to_df() to keep names")
     try:
         masked = np.ma.array(value, copy=False)
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular, with rows of one length") from error
+    if np.ma.is_masked(masked):
+        raise _missing(name, value, masked.shape, int(masked.mask.argmax()))
     array = np.asarray(masked)
     if array.dtype.kind in ("T" if isinstance(value, np.ndarray) else "US"):
         array = np.array(value, dtype=object)  # NumPy spells ["a", nan] as ["a", "nan"]
-    kinds = set(map(type, array.flat)) if array.dtype == object else set()
-    if np.ma.is_masked(masked) or {k.__name__ for k in kinds} & {"NoneType", "NAType", "NaTType"}:
-        raise ValueError(f"{name} has missing values; drop or impute them")
-    if kinds and all(issubclass(kind, Real | np.bool_ | Decimal) for kind in kinds):
+    if array.dtype != object or not array.size:
+        return array
+
+    kinds = set(map(type, array.flat))
+    if all(issubclass(kind, Real | np.bool_ | Decimal) for kind in kinds):
         array = np.array(array.tolist())
         return array.astype(float) if array.dtype == object else array
-    if kinds and not any(all(issubclass(kind, text) for kind in kinds) for text in (str, bytes)):
-        if any(isinstance(entry, Real) and entry != entry for entry in array.flat):
-            raise ValueError(f"{name} has missing values (NaN); drop or impute them")
-        found = ", ".join(sorted(kind.__name__ for kind in kinds))
-        raise TypeError(f"{name} holds entries of type {found}; convert them to one plain type")
-    return array
+    if any(all(issubclass(kind, text) for kind in kinds) for text in (str, bytes)):
+        return array
+    for index, entry in enumerate(array.flat):
+        if not isinstance(entry, str) and str(entry) in _MISSING:
+            raise _missing(name, value, array.shape, index)
+    found = ", ".join(sorted(kind.__name__ for kind in kinds))
+    raise TypeError(
+        f"{name} holds entries of type {found}, but an argument must be all strings or all "
+        "real numbers; convert them to one plain type"
+    )
+
+
+def _is_a(value: Any, library: str, *classes: str) -> bool:
+    """Do `isinstance` without importing the library, which is loaded if `value` comes from it."""
+    module = sys.modules.get(library)
+    return any(isinstance(value, getattr(module, name, ())) for name in classes)
+
+
+def _by_column_type(name: str, value: Any) -> Any:
+    """Convert a table whose columns have their own types. Leave any other value as it is.
+
+    Left to themselves, pandas mixes booleans and floats as Python objects, polars takes dates
+    for numbers, and pyarrow copies slowly.
+    """
+    if _is_a(value, "pandas", "DataFrame"):
+        dtypes = set(value.dtypes)
+        if all(dtype.kind in "biuf" for dtype in dtypes):
+            common = np.result_type(np.float32, *(dtype.type for dtype in dtypes))
+            return value.to_numpy(common, na_value=np.nan)
+    elif _is_a(value, "polars", "DataFrame"):
+        if any(dtype.is_temporal() for dtype in set(value.dtypes)):
+            raise TypeError(f"{name} must hold real numbers, not dates")
+    elif _is_a(value, "pyarrow", "Table", "RecordBatch"):
+        complete = not any(column.null_count for column in value.columns)
+        if complete:
+            return np.array([np.asarray(column) for column in value.columns]).T
+    return value
 
 
 def _real(name: str, value: Any) -> Array:
-    array = _array(name, value)
-    if array.dtype.kind not in "biuf" and array.size:
-        raise TypeError(f"{name} must hold real numbers, not text, dates or complex numbers")
-    return array if array.size else np.empty(array.shape)
+    """Convert to an array of real numbers, which may be NaN or infinite."""
+    array = read_array(name, _by_column_type(name, value))
+    if not array.size:
+        return np.empty(array.shape)
+    if array.dtype.kind == "c":
+        raise ValueError(f"Complex data not supported: {name} must hold real numbers")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not text or dates")
+    return array
 
 
 def _numbers(name: str, value: Any) -> Array:
     """Convert to an array of real numbers whose squares can be summed."""
     array = _real(name, value)
-    if array.dtype.kind != "f" or (array.size <= 10_000 and float(np.vdot(array, array)) < 1e300):
-        return array  # the quickest check, up to the size at which it would wake BLAS's threads
-    if not -MAX_MAGNITUDE <= float(array.min()) <= float(array.max()) <= MAX_MAGNITUDE:
-        if np.isfinite(array).all():
-            raise ValueError(
-                f"{name} has values beyond {MAX_MAGNITUDE:g}, whose squares overflow; rescale it"
-            )
-        raise ValueError(f"{name} has values that are missing or not finite; drop or impute them")
+    index = _first_missing(name, array)
+    if index is not None:
+        raise _missing(name, value, array.shape, index)
     return array
 
 
+def _first_missing(name: str, array: Array) -> int | None:
+    """Return the flat index of the first NaN or infinity, if any. Refuse values that are huge."""
+    if array.dtype.kind != "f":
+        return None
+    axes = list(range(array.ndim))
+    squares = np.einsum(array, axes, array, axes, [])  # one pass, which wakes no BLAS threads
+    if float(squares) < MAX_MAGNITUDE**2:
+        return None
+    finite = np.isfinite(array)
+    if not finite.all():
+        return int(finite.argmin())
+    if float(np.abs(array).max()) > MAX_MAGNITUDE:
+        raise ValueError(
+            f"{name} has values beyond {MAX_MAGNITUDE:g}, whose squares overflow; rescale it"
+        )
+    return None
+
+
+def _missing(name: str, value: Any, shape: tuple[int, ...], index: int) -> ValueError:
+    """Return the error for a missing entry of `value`, at a flat index."""
+    places = [f"entry {index}"]
+    if len(shape) == 2:
+        row, column = divmod(index, shape[1])
+        places = [_place("row", row, _names(value, 0)), _place("column", column, _names(value, 1))]
+    return ValueError(
+        f"{name} has values that are missing or not finite (NaN, inf, None or masked), "
+        f"first in {', '.join(places)}; drop or impute them"
+    )
+
+
+def _place(word: str, position: int, names: Array | None) -> str:
+    return f"{word} {position}" if names is None else f"{word} {position} ({names[position]!r})"
+
+
+def _names(table: Any, axis: int) -> Array | None:
+    """Return the names along an axis of a table or a pandas Series, or None if it has none."""
+    if _is_a(table, "pandas", "DataFrame", "Series"):
+        names = table.axes[axis]
+    elif axis == 0:
+        names = None
+    elif _is_a(table, "pyarrow", "Table", "RecordBatch"):
+        names = table.column_names
+    else:
+        names = getattr(table, "columns", None)  # polars, and the libraries that follow pandas
+    return None if names is None else np.fromiter(names, object)
+
+
+def _check_features(name: str, found: Array | None, expected: Array | None) -> None:
+    """Refuse feature names that differ from the training data's, if both have names."""
+    if found is None or expected is None:
+        return
+    for given, wanted in zip(found, expected, strict=False):
+        if str(given) != str(wanted):  # as text, since a missing name equals nothing
+            raise ValueError(
+                f"{name} has feature {given!r} where the training data had {wanted!r}; pass the "
+                f"same {len(expected)} features in the same order (or {name}.T if it is the "
+                "other way round)"
+            )
+
+
+def _check_order(name: str, table: Any, axis: int, **vectors: Any) -> None:
+    """Refuse a pandas vector that has the ids of the samples along `axis` in another order.
+
+    Numbers are no ids: such an index is often left over from a shuffle or a subset.
+    """
+    for label, vector in vectors.items():
+        if not _is_a(vector, "pandas", "Series", "DataFrame") or vector.empty:
+            continue
+        along = int(np.argmax(vector.shape))
+        if isinstance(vector.axes[along][0], Real):
+            continue
+        ours, theirs = _names(table, axis), _names(vector, along)
+        if ours is None or theirs is None or ours.size != theirs.size:
+            continue
+        pairs = zip(map(str, ours), map(str, theirs), strict=True)
+        clashes = [(our, their) for our, their in pairs if our != their]
+        if {our for our, _ in clashes} & {their for _, their in clashes}:
+            our, their = clashes[0]
+            raise ValueError(
+                f"{name} and {label} have the same sample ids in different orders: {name} has "
+                f"{our!r} where {label} has {their!r}. Reorder {label} with {label}.loc[ids], "
+                f"or pass {label}.to_numpy() to pair them by position"
+            )
+
+
 def _flat(name: str, array: Array, size: int | None = None) -> Array:
+    """Return a row, a column or a vector as a vector."""
     if array.ndim > 1 and array.size not in (0, max(array.shape)):
-        hint = " (for one-hot labels, take the argmax over the classes)" * (name == "y")
+        hint = " (for one-hot labels, take the argmax over the classes)" if name == "y" else ""
         raise ValueError(f"{name} must be a vector, but has shape {array.shape}{hint}")
     if size is not None and array.size != size:
         raise ValueError(f"{name} has {array.size} entries, but {size} are needed")
@@ -1775,7 +1967,7 @@ def _count(name: str, value: Any, least: int, most: float = math.inf) -> int:
 
 def _labels(y: Any) -> tuple[Array, Array]:
     """Return the sorted classes, and each label's position among them."""
-    y = _flat("y", _array("y", y))
+    y = _flat("y", read_array("y", y))
     if y.size == 0:
         raise ValueError("y is empty; there are no samples")
     if y.dtype.kind not in "biuOUS" and (_numbers("y", y) % 1).any():
@@ -1788,38 +1980,62 @@ def _labels(y: Any) -> tuple[Array, Array]:
     return classes, classes.searchsorted(y)
 
 
-def _names(X: Any) -> Array | None:
-    return np.fromiter(X.columns, object) if hasattr(X, "columns") else None
+def _batches(n: int, cells_per_sample: int) -> list[slice]:
+    """Cut n samples into batches whose working memory does not grow with n."""
+    size = max(_MIN_BATCH, _BATCH_CELLS // cells_per_sample)
+    return [slice(start, start + size) for start in range(0, n, size)]
 
 
-def _check_names(X: Any, expected: Array | None) -> None:
-    if expected is not None:
-        names = X.index if hasattr(X, "to_frame") else getattr(X, "columns", ())
-        for found, wanted in zip(names, expected, strict=False):
-            if str(found) != str(wanted):  # as text, since a missing name equals nothing
-                raise ValueError(
-                    f"X (shape {X.shape}) has feature {found!r} where the training data had "
-                    f"{wanted!r}; pass the same {len(expected)} features as columns, in the same "
-                    "order (or X.T if they are rows)"
-                )
+# ---- End of the shared part ----------------------------------------------------------------------
+
+
+# ---- GenSVM's own input checks -------------------------------------------------------------------
+
+
+def read_table(
+    X: Matrix, feature_names: Array | None = None, **per_object: Any
+) -> tuple[Matrix, Array | None]:
+    """Check and convert a table as `msvm_fit` does, for code that builds on this module.
+
+    Parameters
+    ----------
+    X : array_like, table or sparse matrix, (n, m)
+    feature_names : ndarray, optional
+        The names that the columns must have, if they have any.
+    **per_object
+        Vectors such as `y`. If they and `X` have text ids, those must be in the same order.
+
+    Returns
+    -------
+    X : ndarray or csr_array
+        Finite real numbers. It may share memory with the input.
+    feature_names : ndarray or None
+    """
+    names = _names(X, axis=-1)
+    _check_features("X", names, feature_names)
+    _check_order("X", X, axis=0, **per_object)
+    return _table("X", X), names
 
 
 def _table(name: str, X: Any) -> Matrix:
+    """Convert to a 2-D array, or to a float CSR array with sorted, distinct entries."""
     if not sparse.issparse(X):
         X = _numbers(name, X)
     if X.ndim != 2:
         raise ValueError(
-            f"{name} must be objects x features, but has shape {X.shape}; reshape it to 2-D"
+            f"{name} must be objects x features, but has shape {X.shape}. Reshape your data to 2-D"
         )
-    if sparse.issparse(X):
-        _real(name, np.zeros(1, X.dtype))
-        if not (
-            X.format == "csr" and X.dtype == float and sparse.csr_array(X).has_canonical_format
-        ):
-            X = X.tocoo()  # repeated entries are added in the next line, after the cast
-            X = sparse.csr_array((X.data.astype(float), (X.row, X.col)), X.shape)
-        X = sparse.csr_array(X)
-        _numbers(name, X.data)
+    if not sparse.issparse(X):
+        return X
+    _real(name, np.zeros(1, X.dtype))
+    if not (X.format == "csr" and X.dtype == float and sparse.csr_array(X).has_canonical_format):
+        X = X.tocoo()  # repeated entries are added in the next line, after the cast
+        X = sparse.csr_array((X.data.astype(float), (X.row, X.col)), X.shape)
+    X = sparse.csr_array(X)
+    entry = _first_missing(name, X.data)
+    if entry is not None:
+        row = int(X.indptr.searchsorted(entry, side="right")) - 1
+        raise _missing(name, X, X.shape, row * X.shape[1] + int(X.indices[entry]))
     return X
 
 
@@ -1876,6 +2092,7 @@ def _positions(y: Any, K: int) -> Array:
 def _step_data(
     Z: Any, y: Any, rho: Any, V: Any, name: str = "V"
 ) -> tuple[Matrix, Array, Array, Array]:
+    _check_order("Z", Z, axis=0, y=y, rho=rho)
     Z, y = _table("Z", Z), _positions(y, MAX_CLASSES)
     weight, V = _weights("Z", Z, y, rho), _coefficients(name, V, Z.shape[1])
     if y.max() > V.shape[1]:

@@ -1,54 +1,79 @@
 """What the estimators share: input checks, and scikit-learn's conventions for class scores."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.base import BaseEstimator
-from sklearn.utils import check_array, check_consistent_length, column_or_1d
+from sklearn.utils import check_array, check_consistent_length, check_X_y, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from msvm_numba import _array, _check_names, _names
+from msvm_numba import read_array, read_table
 
 Array = NDArray[Any]
 
 
+@contextmanager
+def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
+    """Put an estimator back as it was if its fit fails, so that no model is half old, half new."""
+    before = vars(estimator).copy()
+    try:
+        yield
+    except BaseException:
+        estimator.__dict__ = before
+        raise
+
+
 def unmasked(name: str, value: Any) -> Any:
     """Refuse a mask, which scikit-learn would drop, and accept np.matrix, which it would refuse."""
-    if np.ma.is_masked(value):
-        raise ValueError(f"{name} has missing (masked) values; drop or impute them")
-    return np.asarray(value) if isinstance(value, np.matrix) else value
+    return read_array(name, value) if isinstance(value, np.ndarray) else value
 
 
 def _vector(name: str, value: Any) -> Array:
     """Convert as the modules do. scikit-learn would read ["a", nan] as text, and Int64 as float."""
-    array = _array(name, value)
+    array = read_array(name, value)
     return array[0] if array.shape == (1, array.size) else array
 
 
-def training_data(estimator: BaseEstimator, X: Any, y: Any, sparse: bool) -> tuple[Any, Array]:
-    """Check X and y, and note the features on the estimator."""
-    y, shape = y if y is None else _vector("y", y), getattr(X, "shape", [])
-    if y is not None and len(shape) == 2 and shape[0] != y.size == shape[1]:
+def training_data(
+    estimator: BaseEstimator, X: Any, y: Any, sparse: bool, **per_sample: Any
+) -> tuple[Any, Array]:
+    """Check X and y, and note the features on the estimator.
+
+    `per_sample` holds the fit's other vectors, such as `groups`, whose ids must be in X's order.
+    """
+    # scikit-learn notes only names that are strings, and `_columns` holds any.
+    table, estimator._columns = read_table(X, y=y, **per_sample)
+    validate_data(estimator, _as_noted(X, table, estimator._columns), y, skip_check_array=True)
+    y = _vector("y", y)
+    if table.shape[0] != y.size == table.shape[1]:
         raise ValueError(
-            f"X has shape {shape} and y {y.shape}; X must be samples x features (pass X.T)"
+            f"X has shape {table.shape} and y {y.shape}; X must be samples x features (pass X.T)"
         )
-    estimator._columns = _names(X)  # scikit-learn notes only names that are strings
-    options = {"accept_sparse": sparse and "csr", "ensure_min_samples": 2}
-    X, y = validate_data(estimator, unmasked("X", X), y, **options)
+    table, y = check_X_y(
+        table, y, sparse, ensure_all_finite=False, ensure_min_samples=2, estimator=estimator
+    )
     if y.dtype.kind not in "biuU":  # which can only be labels; the check is slow
         check_classification_targets(y)
-    return X, y
+    return table, y
 
 
 def test_data(estimator: BaseEstimator, X: Any, sparse: bool) -> Any:
     """Check that the estimator is fitted, and that X has its features."""
     check_is_fitted(estimator)
-    options = {"accept_sparse": sparse and "csr", "ensure_min_samples": 0}
-    table = validate_data(estimator, unmasked("X", X), reset=False, **options)
-    _check_names(X, estimator._columns)
-    return table
+    table, names = read_table(X, estimator._columns)
+    validate_data(estimator, _as_noted(X, table, names), reset=False, skip_check_array=True)
+    if sparse:
+        return table
+    return check_array(table, ensure_all_finite=False, ensure_min_samples=0, estimator=estimator)
+
+
+def _as_noted(X: Any, table: Any, names: Array | None) -> Any:
+    """Return what scikit-learn should read the features from: X only if it names them."""
+    return table if names is None else X
 
 
 def weights(sample_weight: Any, y: Array) -> Array:

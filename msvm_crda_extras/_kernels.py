@@ -8,8 +8,6 @@ from scipy import linalg, sparse
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
-from msvm_numba import _table
-
 from ._common import Array
 
 KERNELS = ("linear", "rbf", "poly", "sigmoid", "precomputed")
@@ -110,8 +108,7 @@ class KernelFactor:
 
 
 def _floats(X: Any) -> Any:
-    """Convert to float64, adding up repeated sparse entries, whose squares would be wrong."""
-    return _table("X", X) if sparse.issparse(X) else X.astype(float, copy=False)
+    return X.astype(float, copy=False)
 
 
 def _origin(X: Any) -> Array:
