@@ -7,9 +7,19 @@ imported on first use, so either works without the other.
 from importlib import import_module
 from typing import Any
 
-__all__ = ["CRDAClassifier", "MSVMClassifier", "MSVMClassifierCV", "plots"]
+__all__ = ["PRESETS", "CRDAClassifier", "MSVMClassifier", "MSVMClassifierCV", "plots", "preset"]
 
-_MODULES = {"CRDAClassifier": "_crda", "MSVMClassifier": "_msvm", "MSVMClassifierCV": "_search"}
+_MODULES = {
+    "CRDAClassifier": "_crda",
+    "MSVMClassifier": "_msvm",
+    "MSVMClassifierCV": "_search",
+    "PRESETS": "_grids",
+    "preset": "_grids",
+}
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
 
 
 def __getattr__(name: str) -> Any:

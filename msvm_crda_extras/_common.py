@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils import check_array, check_consistent_length, check_X_y, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -14,6 +14,15 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from msvm_numba import read_array, read_table
 
 Array = NDArray[Any]
+
+
+class Classifier(ClassifierMixin):
+    """scikit-learn's mixin, with a `score` that does not pair samples with each other's labels."""
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of the samples that get their own label."""
+        read_table(X, y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight)
 
 
 @contextmanager

@@ -1,17 +1,32 @@
 """GenSVM as a scikit-learn classifier."""
 
-from collections.abc import Mapping
-from numbers import Integral, Real
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_scalar
 
-from msvm_numba import MSVMFit, SimplexGen, msvm_fit
+from msvm_numba import MAX_MAGNITUDE, MSVMFit, SimplexGen, msvm_path
 
-from ._common import Array, contrast, decision, test_data, training_data, weights
+from ._common import (
+    Array,
+    Classifier,
+    all_or_nothing,
+    contrast,
+    decision,
+    test_data,
+    training_data,
+    weights,
+)
 from ._kernels import KERNELS, KernelFactor
+
+_PATH_CELLS = 2**23  # the most coefficients that a path's waiting models hold between them
+_TIGHT_EPSILON = 1e-8  # up to this, a fit ends so near the optimum that its start does not show
 
 
 class Training(NamedTuple):
@@ -24,7 +39,7 @@ class Training(NamedTuple):
     kernel: KernelFactor | None
 
 
-class MSVMClassifier(ClassifierMixin, BaseEstimator):
+class MSVMClassifier(Classifier, BaseEstimator):
     """GenSVM, a multiclass support vector machine, linear or with a kernel.
 
     Parameters
@@ -46,7 +61,11 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
     warm_start : bool
         Start from the previous fit. This changes the time taken, not the optimum.
     max_iter, n_threads : int, optional
-        As for `msvm_numba.msvm_fit`.
+        As for `msvm_numba.msvm_fit`. Here -1 also gives the default.
+    solver : {"auto", "im"}
+        The fast solver, or the paper's far slower iterative majorization.
+    verbose : bool or int
+        Print the loss at each iteration.
 
     Attributes
     ----------
@@ -67,6 +86,10 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
     ['other']
     """
 
+    # Estimators that were pickled without these parameters find them here.
+    solver = "auto"
+    verbose: int = 0
+
     def __init__(
         self,
         p: float = 1.0,
@@ -82,6 +105,8 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
         *,
         max_iter: int | None = None,
         n_threads: int | None = None,
+        solver: str = "auto",
+        verbose: int = 0,
     ) -> None:
         self.p = p
         self.lmd = lmd
@@ -95,19 +120,34 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
         self.warm_start = warm_start
         self.max_iter = max_iter
         self.n_threads = n_threads
+        self.solver = solver
+        self.verbose = verbose
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MSVMClassifier":
         """Fit to X, samples x features. A `sample_weight` of 2 equals a repeated sample."""
-        X, y = training_data(self, X, y, sparse=True)
-        self._check_parameters(X, y)
-        training = self._prepare(X, y, weights(sample_weight, y))
-        seedV, last = None, getattr(self, "result_", None)
-        if self.warm_start and last and len(last.W) == training.features.shape[1]:
-            same_classes = np.array_equal(last.classes, np.unique(training.y))
-            seedV = np.vstack([last.t, last.W]) if same_classes else None
-        options = self._options(training)
-        result = msvm_fit(training.features, training.y, lambda_=self.lmd, seedV=seedV, **options)
-        return self._adopt(result, training)
+        with all_or_nothing(self):
+            training = self._prepare(X, y, sample_weight)
+            (result,) = self._solve(training, [self.lmd], self._start(training))
+            return self._adopt(result, training)
+
+    def fit_path(
+        self, X: Any, y: Any, lmds: Iterable[float], sample_weight: Any = None
+    ) -> Iterator["MSVMClassifier"]:
+        """Yield a fitted copy of this estimator for each of `lmds`, in their order.
+
+        The copies are the models that separate fits give, but share their work. They are made a
+        few at a time, so a long path needs little memory unless they are kept.
+        """
+        template = copy(self)
+        training = template._prepare(X, y, sample_weight)
+        waiting = list(lmds)
+        size = self._shared_fits(training)
+        for first in range(0, len(waiting), size):
+            stretch = waiting[first : first + size]
+            results = template._solve(training, stretch)
+            for lmd in stretch:
+                template.lmd = lmd
+                yield copy(template)._adopt(results.pop(0), training)
 
     def decision_function(self, X: Any) -> Array:
         """Return the class scores, samples x classes; for two classes, the second's lead."""
@@ -117,6 +157,8 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, X: Any) -> Array:
         """Return the label of each sample."""
         X = test_data(self, X, sparse=True)
+        if not self._kernel:
+            return self.result_.predict(X)  # which never holds all the scores at once
         return self.classes_[self._scores(X).argmax(axis=1)]
 
     @property
@@ -139,13 +181,13 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
         return mapped @ SimplexGen(self.classes_.size).T
 
     def _check_parameters(self, X: Any, y: Array) -> None:
-        """Refuse bad values here if `msvm_fit` does not see them, or has another name for them."""
-        check_scalar(self.lmd, "lmd", Real, min_val=0, include_boundaries="neither")
+        """Refuse the bad values that `msvm_numba` does not see."""
         if self.kernel not in KERNELS:
             raise ValueError(f"kernel must be one of {KERNELS}, not {self.kernel!r}")
         if self.gamma not in ("scale", "auto"):
             check_scalar(self.gamma, "gamma ('scale', 'auto' or a number)", Real, min_val=0)
-        check_scalar(self.degree, "degree", Integral, min_val=1)
+        if check_scalar(self.degree, "degree", Real, min_val=1) % 1 != 0:
+            raise ValueError(f"degree must be a whole number, not {self.degree}")
         check_scalar(self.coef0, "coef0", Real)
         if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
             raise ValueError(f"A precomputed kernel matrix X must be square, not {X.shape}")
@@ -161,29 +203,81 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
         elif self.class_weight not in (None, "balanced"):
             raise ValueError("class_weight must be None, 'balanced' or a dict keyed by label")
 
-    def _prepare(self, X: Any, y: Array, w: Array) -> Training:
+    def _prepare(self, X: Any, y: Any, sample_weight: Any) -> Training:
+        """Check the data and the parameters, and note the features."""
+        X, y = training_data(self, X, y, sparse=True, sample_weight=sample_weight)
+        self._check_parameters(X, y)
+        w = weights(sample_weight, y)
         rows = np.flatnonzero(w)
         if (y[rows] == y[rows[0]]).all():
             raise ValueError("y has only one class with any weight; at least two are needed")
         if self.kernel != "linear":
-            kernel = KernelFactor(self.kernel, self.gamma, self.degree, self.coef0)
+            kernel = KernelFactor(self.kernel, self.gamma, int(self.degree), self.coef0)
             return Training(kernel.fit_transform(X, rows, w[rows]), y[rows], w[rows], rows, kernel)
         return Training(X if rows.size == y.size else X[rows], y[rows], w[rows], rows, None)
 
-    def _options(self, training: Training) -> dict[str, Any]:
-        """Return the keywords of `msvm_fit`, but for the penalty and the start."""
-        y, rho = training.y, training.w / training.w.mean()
-        if self.class_weight is not None:
-            classes, positions = np.unique(y, return_inverse=True)
-            if isinstance(self.class_weight, Mapping):
-                factors = np.array(
-                    [self.class_weight.get(label, 1.0) for label in classes.tolist()]
+    def _start(self, training: Training) -> Array | None:
+        """Return the last fit's coefficients, if they are wanted and suit this data."""
+        last = getattr(self, "result_", None)
+        if not self.warm_start or last is None:
+            return None
+        same_features = len(last.W) == training.features.shape[1]
+        same_classes = np.array_equal(last.classes, np.unique(training.y))
+        return np.vstack([last.t, last.W]) if same_features and same_classes else None
+
+    def _shared_fits(self, training: Training) -> int:
+        """Say how many fits of a path to make in one call, each starting from another."""
+        tight = isinstance(self.epsilon, Real) and self.epsilon <= _TIGHT_EPSILON
+        uncapped = _or_default(self.max_iter) is None
+        if not (self.solver == "auto" and tight and uncapped):
+            return 1  # a fit that may stop short of the optimum depends on its start
+        cells = training.features.shape[1] * np.unique(training.y).size
+        return max(1, _PATH_CELLS // cells)
+
+    def _solve(
+        self, training: Training, lmds: list[float], seedV: Array | None = None
+    ) -> list[MSVMFit]:
+        """Fit the linear model for each penalty. Errors and warnings use the estimator's terms."""
+        for lmd in lmds:
+            if not (isinstance(lmd, Real) and 0 < float(lmd) <= MAX_MAGNITUDE):
+                raise ValueError(f"lmd must be a number in (0, {MAX_MAGNITUDE:g}], not {lmd!r}")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*did not converge", RuntimeWarning)
+            results = msvm_path(
+                training.features,
+                training.y,
+                lmds,
+                rho=self._rho(training),
+                p=self.p,
+                kappa=self.kappa,
+                epsilon=self.epsilon,
+                seedV=seedV,
+                solver=self.solver,
+                max_iter=_or_default(self.max_iter),
+                n_threads=_or_default(self.n_threads),
+                verbose=self.verbose,
+            )
+        for lmd, result in zip(lmds, results, strict=True):
+            if not result.converged:
+                warnings.warn(
+                    f"The fit did not converge at lmd={float(lmd):g} (n_iter_={result.n_iter}). "
+                    "Raise max_iter, scale the features, or raise lmd or kappa.",
+                    ConvergenceWarning,
+                    stacklevel=3,
                 )
-            else:
-                factors = y.size / (classes.size * np.bincount(positions, rho))
-            rho = rho * factors[positions]
-        names = "p", "kappa", "epsilon", "max_iter", "n_threads"
-        return {name: getattr(self, name) for name in names} | {"rho": rho}
+        return results
+
+    def _rho(self, training: Training) -> Array:
+        """Return the samples' weights, scaled to mean 1, times their classes' factors."""
+        rho = training.w / training.w.mean()
+        if self.class_weight is None:
+            return rho
+        classes, positions = np.unique(training.y, return_inverse=True)
+        if isinstance(self.class_weight, Mapping):
+            factors = np.array([self.class_weight.get(label, 1.0) for label in classes.tolist()])
+        else:
+            factors = rho.size / (classes.size * np.bincount(positions, rho))
+        return rho * factors[positions]
 
     def _adopt(self, result: MSVMFit, training: Training) -> "MSVMClassifier":
         self.result_, self.classes_, self.n_iter_ = result, result.classes, result.n_iter
@@ -197,3 +291,8 @@ class MSVMClassifier(ClassifierMixin, BaseEstimator):
         tags.input_tags.sparse = True
         tags.input_tags.pairwise = self.kernel == "precomputed"
         return tags
+
+
+def _or_default(limit: int | None) -> int | None:
+    """Read scikit-learn's -1, for no limit of the user's own, as the module's None."""
+    return None if limit == -1 else limit

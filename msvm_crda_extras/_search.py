@@ -1,64 +1,77 @@
 """A grid search for GenSVM that shares work between its candidates."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable
-from copy import copy
-from numbers import Integral
+from collections import Counter
+from collections.abc import Mapping
+from numbers import Integral, Real
+from operator import index
 from time import perf_counter
 from typing import Any
 
 import numpy as np
 from joblib import effective_n_jobs
 from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import check_scoring
-from sklearn.model_selection import KFold, ParameterGrid, check_cv
+from sklearn.model_selection import KFold, check_cv
+from sklearn.utils import indexable
+from sklearn.utils.metaestimators import available_if
 from sklearn.utils.parallel import Parallel, delayed
 from sklearn.utils.validation import check_is_fitted
 from tqdm.auto import tqdm
 
-from msvm_numba import MSVMFit, msvm_fit, msvm_path
+from msvm_numba import read_table
 
-from ._common import Array, training_data, weights
+from ._common import Array, all_or_nothing, training_data, weights
+from ._grids import Params, candidates, has_precomputed
 from ._msvm import MSVMClassifier
+from ._trials import Path, Scorers, Trial, accuracy, limited_blas, run_trials
 
-_AXES = {"p": [1.0, 1.5, 2.0], "kappa": [-0.9, 0.5, 5.0], "class_weight": [None, "balanced"]}
-PRESETS = {
-    "small": _AXES | {"lmd": [1e-8, 1e-6, 1e-4, 1e-2, 1.0]},
-    "full": _AXES | {"lmd": [2.0**power for power in range(-18, 19, 2)]},
-}
 _TIE = 1e-12  # mean scores this close are equal
 
 Split = tuple[Array, Array]
-Candidates = dict[int, MSVMClassifier]  # keyed by position in the grid
+Trials = list[list[Trial]]  # candidates x splits
+
+
+def _refits(search: "MSVMClassifierCV") -> bool:
+    if not search.refit:
+        raise AttributeError("With refit=False there is no best_estimator_; use best_params_")
+    return True
 
 
 class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
     """`MSVMClassifier` with its parameters chosen by cross-validation.
 
-    It gives the scores of `GridSearchCV`, but factors each fold's kernel matrix once and walks
-    the values of `lmd` with warm starts.
+    It gives the scores of `GridSearchCV`, but candidates that differ only in `lmd` are fitted
+    together, by `MSVMClassifier.fit_path`. One that cannot be fitted scores NaN, with a warning.
 
     Parameters
     ----------
-    param_grid : {"small", "full"}, dict or list of dicts
-        A grid over any parameters of `MSVMClassifier`. Both presets try p in {1, 1.5, 2}, kappa
-        in {-0.9, 0.5, 5} and class_weight in {None, "balanced"}. "small" has lmd in
-        {1e-8, 1e-6, ..., 1} and "full" in {2^-18, 2^-16, ..., 2^18}.
+    param_grid : {"path", "tiny", "small", "full"}, dict or list of dicts
+        A grid over any parameters of `MSVMClassifier`, or the name of one in `PRESETS`. "path"
+        tries a few values of `lmd`; the others also vary p, kappa and class_weight.
+        `preset` adds further axes, such as a kernel's.
     cv : int, splitter or iterable of splits
         A number gives stratified folds. Splits that train on one class only are skipped.
-    scoring : str or callable, optional
-        One scikit-learn score. Accuracy by default.
+    scoring : str, callable, list or dict, optional
+        One or several scikit-learn scores. Accuracy by default.
     n_jobs : int, optional
-        The number of joblib workers.
+        The number of joblib workers. If there are several, each has one thread.
     verbose : int
         If not 0, show a progress bar.
+    refit : bool, str or callable
+        Whether to fit the winner to all the data. A string names the score that picks it from
+        several. A callable picks it: it gets `cv_results_` and returns `best_index_`.
+    return_train_score : bool
+        Put the scores on the training parts in `cv_results_` too.
 
     Attributes
     ----------
-    best_estimator_, best_params_, best_score_, best_index_, cv_results_, n_splits_, classes_
+    best_estimator_, best_params_, best_score_, best_index_, cv_results_, classes_
         As for `GridSearchCV`, except that of equal scores the largest `lmd` wins, and the
         order of the grid never matters.
+    n_splits_, refit_time_, multimetric_, scorer_
+        As for `GridSearchCV`.
     coef_, intercept_ : ndarray
         Those of `best_estimator_`.
 
@@ -70,82 +83,72 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
     {'lmd': 0.001}
     """
 
+    # Searches that were pickled without these parameters find them here.
+    refit: Any = True
+    return_train_score = False
+
     def __init__(
         self,
-        param_grid: Any = "small",
+        param_grid: Any = "path",
         cv: Any = 5,
         scoring: Any = None,
         n_jobs: int | None = None,
         verbose: int = 0,
+        *,
+        refit: Any = True,
+        return_train_score: bool = False,
     ) -> None:
         self.param_grid = param_grid
         self.cv = cv
         self.scoring = scoring
         self.n_jobs = n_jobs
         self.verbose = verbose
+        self.refit = refit
+        self.return_train_score = return_train_score
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None
     ) -> "MSVMClassifierCV":
         """Search, then refit the best candidate. Weights count in both fitting and scoring."""
-        grid = self._grid()
-        candidates = {i: MSVMClassifier().set_params(**params) for i, params in enumerate(grid)}
-        if not grid:
-            raise ValueError("param_grid is empty")
-        table, y = training_data(self, X, y, sparse=True)
-        for candidate in candidates.values():
-            candidate._check_parameters(table, y)
-            if effective_n_jobs(self.n_jobs) > 1:
-                candidate.n_threads = 1  # the workers fill the cores
-        if isinstance(self.scoring, list | tuple | set | dict):
-            raise TypeError("scoring must be one score; for several, use GridSearchCV")
-        scorer = (
-            _accuracy if self.scoring is None else check_scoring(MSVMClassifier(), self.scoring)
-        )
-        w = None if sample_weight is None else weights(sample_weight, y)
-        splits = _splits(self.cv, table, y, w, groups)
-
-        tasks = [
-            (fold, group) for group in _grouped(candidates, _shared) for fold in range(len(splits))
-        ]
-        parallel = Parallel(self.n_jobs, return_as="generator" if self.verbose else "list")
-        done = parallel(
-            delayed(_evaluate)(group, table, y, w, splits[f], scorer) for f, group in tasks
-        )
-        outcomes = np.empty((len(grid), len(splits), 3))
-        with tqdm(total=len(grid) * len(splits), unit="fit", disable=not self.verbose) as bar:
-            for (fold, _), found in zip(tasks, done, strict=True):
-                outcomes[list(found), fold] = list(found.values())
-                bar.update(len(found))
-
-        self.cv_results_, self.n_splits_ = _results(grid, outcomes), len(splits)
-        winners = np.flatnonzero(self.cv_results_["rank_test_score"] == 1).tolist()
-        self.best_index_ = int(
-            min(winners, key=lambda i: (-candidates[i].lmd, _path(candidates[i])))
-        )
-        self.best_params_ = grid[self.best_index_]
-        self.best_score_ = float(self.cv_results_["mean_test_score"][self.best_index_])
-        self.best_estimator_ = MSVMClassifier(**self.best_params_).fit(X, y, w)
-        self.classes_ = self.best_estimator_.classes_
+        with all_or_nothing(self):
+            for name in [name for name in vars(self) if name.endswith("_")]:
+                delattr(self, name)  # what this fit does not set must not stay from the last
+            grid = candidates(self.param_grid)
+            trials = self._search(grid, X, y, sample_weight, groups)
+            _report_failures(trials)
+            self.cv_results_ = _results(grid, trials)
+            self.n_splits_ = len(trials[0])
+            self.multimetric_ = "mean_test_score" not in self.cv_results_
+            if self.refit or not self.multimetric_:
+                self._choose(grid)
+            if self.refit:
+                start = perf_counter()
+                self.best_estimator_ = MSVMClassifier(**self.best_params_).fit(X, y, sample_weight)
+                self.refit_time_ = perf_counter() - start
+                self.classes_ = self.best_estimator_.classes_
         return self
 
+    @available_if(_refits)
     def decision_function(self, X: Any) -> Array:
         """Return the class scores of `best_estimator_`."""
         check_is_fitted(self)
         return self.best_estimator_.decision_function(X)
 
+    @available_if(_refits)
     def predict(self, X: Any) -> Array:
         """Return the labels that `best_estimator_` gives."""
         check_is_fitted(self)
         return self.best_estimator_.predict(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """Return the `scoring` of `best_estimator_`."""
+        """Return the `scoring` of `best_estimator_`; of several scores, the one `refit` names."""
+        _refits(self)
         check_is_fitted(self)
+        read_table(X, y=y, sample_weight=sample_weight)  # refuses ids in different orders
         weighted = {} if sample_weight is None else {"sample_weight": sample_weight}
-        return check_scoring(self.best_estimator_, self.scoring)(
-            self.best_estimator_, X, y, **weighted
-        )
+        scorer = check_scoring(self.best_estimator_, self.scoring)
+        found = scorer(self.best_estimator_, X, y, **weighted)
+        return found[self.refit] if isinstance(found, Mapping) else found
 
     @property
     def coef_(self) -> Array:
@@ -155,119 +158,208 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
     def intercept_(self) -> Array:
         return self.best_estimator_.intercept_
 
-    def _grid(self) -> list[dict[str, Any]]:
-        if not isinstance(self.param_grid, str):
-            return list(ParameterGrid(self.param_grid))
-        if self.param_grid not in PRESETS:
+    def _search(
+        self, grid: list[Params], X: Any, y: Any, sample_weight: Any, groups: Any
+    ) -> Trials:
+        """Check the data, split it, and try each candidate on each split."""
+        table, labels = training_data(
+            self, X, y, sparse=True, sample_weight=sample_weight, groups=groups
+        )
+        if has_precomputed(self.param_grid) and table.shape[0] != table.shape[1]:
+            raise ValueError(f"A precomputed kernel matrix X must be square, not {table.shape}")
+        w = None if sample_weight is None else weights(sample_weight, labels)
+        scorers = self._scorers()
+        self.scorer_ = scorers["score"] if scorers.keys() == {"score"} else scorers
+        if self.scoring in (None, "accuracy"):
+            scorers = {"score": accuracy}
+
+        # The user's own code gets X and y as they came. All else is faster on checked arrays.
+        own_splitter = not isinstance(self.cv, Integral | None)
+        own_scorer = callable(self.scoring) or isinstance(self.scoring, Mapping)
+        to_split = indexable(X, y) if own_splitter else (table, labels)
+        to_score = indexable(X, y) if own_scorer else (table, labels)
+        splits = _usable(_splits(self.cv, labels, (*to_split, groups)), labels, w)
+
+        threads = 1 if effective_n_jobs(self.n_jobs) > 1 else None  # the workers fill the cores
+        paths = _paths(grid, threads)
+        options = scorers, self.return_train_score, threads
+        tasks = [(path, split) for path in paths for split in splits]
+        calls = (delayed(run_trials)(path, *to_score, w, split, *options) for path, split in tasks)
+        bar = tqdm(total=len(grid) * len(splits), unit="fit", disable=not self.verbose)
+        # Workers that are threads share this process's limit, so it is restored here.
+        with bar, limited_blas(threads):
+            done = _ParallelWithBar(self.n_jobs, bar, len(tasks))(calls)
+
+        trials: Trials = [[] for _ in grid]
+        for (path, _), found in zip(tasks, done, strict=True):
+            for position, trial in zip(path.positions, found, strict=True):
+                trials[position].append(trial)
+        return trials
+
+    def _scorers(self) -> Scorers:
+        """Return the scorers by the names that they have in `cv_results_`."""
+        estimator = MSVMClassifier()
+        scorer = check_scoring(estimator, self.scoring)
+        if isinstance(self.scoring, Mapping):
+            named = self.scoring
+        elif isinstance(self.scoring, list | tuple | set):
+            named = {name: name for name in self.scoring}
+        else:
+            return {"score": scorer}
+        self._check_refit(list(named))
+        return {name: check_scoring(estimator, scoring) for name, scoring in named.items()}
+
+    def _check_refit(self, names: list[str]) -> None:
+        if self.refit and not callable(self.refit) and self.refit not in names:
             raise ValueError(
-                f"param_grid must be 'small', 'full' or a grid, not {self.param_grid!r}"
+                f"With several scores, refit must name the one score that picks the winner (one "
+                f"of {sorted(names)}), or be a callable or False, not {self.refit!r}"
             )
-        return list(ParameterGrid(PRESETS[self.param_grid]))
+
+    def _choose(self, grid: list[Params]) -> None:
+        """Set the `best_` attributes, but for the estimator."""
+        results = self.cv_results_
+        if callable(self.refit):
+            self.best_index_ = index(self.refit(results))
+            if not 0 <= self.best_index_ < len(grid):
+                raise IndexError(f"refit returned {self.best_index_}, which is out of range")
+        else:
+            name = self.refit if self.multimetric_ else "score"
+            if self.multimetric_:  # a callable's scores show their names only now
+                ranks = [key for key in results if key.startswith("rank_test_")]
+                self._check_refit([key.removeprefix("rank_test_") for key in ranks])
+            means = results[f"mean_test_{name}"]
+            if np.isnan(means).all():
+                raise ValueError("scoring gave NaN for every candidate; choose another score or cv")
+            winners = np.flatnonzero(results[f"rank_test_{name}"] == 1).tolist()
+            self.best_index_ = min(winners, key=lambda winner: _precedence(grid[winner]))
+            self.best_score_ = float(means[self.best_index_])
+        self.best_params_ = grid[self.best_index_]
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
-        tags.input_tags.pairwise = any(c.get("kernel") == "precomputed" for c in self._grid())
+        tags.input_tags.pairwise = has_precomputed(self.param_grid)
         return tags
 
 
-def _splits(cv: Any, X: Any, y: Array, w: Array | None, groups: Any) -> list[Split]:
-    if isinstance(cv, Integral) and np.unique(y, return_counts=True)[1].max() < int(cv):
-        cv = KFold(min(int(cv), y.size), shuffle=True, random_state=0)  # too few to stratify
+class _ParallelWithBar(Parallel):
+    """joblib's `Parallel`, which reports to a progress bar, as it can on every backend."""
+
+    def __init__(self, n_jobs: int | None, bar: tqdm, n_tasks: int) -> None:
+        super().__init__(n_jobs)
+        self.bar = bar
+        self.n_all_tasks = n_tasks
+
+    def print_progress(self) -> None:
+        reached = self.bar.total * self.n_completed_tasks // self.n_all_tasks
+        self.bar.update(reached - self.bar.n)
+
+
+def _splits(cv: Any, labels: Array, data: tuple[Any, ...]) -> list[Split]:
+    """Return the positions that `cv` trains and tests on. `data` holds X, y and the groups."""
+    if isinstance(cv, Integral) and np.unique(labels, return_counts=True)[1].max() < int(cv):
+        cv = KFold(min(int(cv), labels.size), shuffle=True, random_state=0)  # too few to stratify
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The least populated class")
-        splits = list(check_cv(cv, y, classifier=True).split(X, y, groups))
-    w = np.ones(y.size) if w is None else w
-    splits = [(a, b) for a, b in splits if np.unique(y[a][w[a] > 0]).size > 1 and w[b].any()]
-    if not splits:
+        splits = list(check_cv(cv, labels, classifier=True).split(*data))
+    rows = np.arange(labels.size)
+    return [(rows[np.asarray(train)], rows[np.asarray(test)]) for train, test in splits]
+
+
+def _usable(splits: list[Split], labels: Array, w: Array | None) -> list[Split]:
+    """Keep the splits that have two classes to train on and something to test on."""
+    counts = np.ones(labels.size, bool) if w is None else w > 0
+    usable = []
+    for train, test in splits:
+        trained = labels[train[counts[train]]]
+        if np.unique(trained).size > 1 and counts[test].any():
+            usable.append((train, test))
+    if not usable:
         raise ValueError("No split of cv trains on more than one class; add samples or classes")
-    return splits
+    return usable
 
 
-def _accuracy(model: MSVMClassifier, X: Any, y: Array, sample_weight: Array | None = None) -> float:
-    """The default score, without scikit-learn's checks, which take longer than a small fit."""
-    return np.average(model.classes_[model._scores(X).argmax(axis=1)] == y, weights=sample_weight)
+def _paths(grid: list[Params], n_threads: int | None) -> list[Path]:
+    """Group the candidates that differ in `lmd` alone."""
+    paths: dict[Any, Path] = {}
+    for position, params in enumerate(grid):
+        shared = {name: value for name, value in params.items() if name != "lmd"}
+        if n_threads is not None:
+            shared["n_threads"] = n_threads
+        key = frozenset((name, _identity(value)) for name, value in shared.items())
+        if key not in paths:
+            paths[key] = Path(MSVMClassifier().set_params(**shared), [], [])
+        path = paths[key]
+        path.lmds.append(params.get("lmd", path.estimator.lmd))
+        path.positions.append(position)
+    return list(paths.values())
 
 
-def _path(candidate: MSVMClassifier) -> str:
-    """Name all of a candidate's parameters but `lmd`."""
-    return repr(sorted((vars(candidate) | {"lmd": None}).items()))
+def _identity(value: Any) -> Any:
+    """Return a key for a parameter's value, which may be a dict."""
+    return value if isinstance(value, str | Real) else id(value)
 
 
-def _shared(candidate: MSVMClassifier) -> Any:
-    """Name the work that candidates share: a kernel's factor, or else warm starts on one hinge."""
-    kernel = candidate.kernel, candidate.gamma, candidate.degree, candidate.coef0
-    return candidate.kappa if candidate.kernel == "linear" else kernel
+def _precedence(params: Params) -> tuple[float, str]:
+    """Order tied candidates: by falling `lmd`, and then by anything but their place in the grid."""
+    candidate = MSVMClassifier(**params)
+    return -candidate.lmd, repr(sorted(vars(candidate).items()))
 
 
-def _grouped(candidates: Candidates, key: Any) -> Iterable[Candidates]:
-    groups: dict[Any, Candidates] = defaultdict(dict)
-    for index, candidate in candidates.items():
-        groups[key(candidate)][index] = candidate
-    return groups.values()
+def _report_failures(trials: Trials) -> None:
+    """Warn once of each thing that went wrong. It is an error if nothing gave a score."""
+    flat = [trial for row in trials for trial in row]
+    errors = Counter(trial.fit_error for trial in flat if trial.fit_error)
+    details = "\n".join(f"{count} with this error:\n{error}" for error, count in errors.items())
+    if errors.total() == len(flat):
+        raise ValueError(f"All the {len(flat)} fits failed.\n{details}")
+    if errors:
+        message = f"{errors.total()} fits failed out of {len(flat)}, and score NaN.\n{details}"
+        warnings.warn(message, FitFailedWarning, stacklevel=3)
+    notes = dict.fromkeys(note for trial in flat for note in trial.notes)
+    if not any(trial.scores for trial in flat):
+        raise ValueError("\n".join(["scoring gave NaN for every candidate.", *notes]))
+    for note in notes:
+        warnings.warn(note, UserWarning, stacklevel=3)
 
 
-def _evaluate(
-    candidates: Candidates, X: Any, y: Array, w: Array | None, split: Split, scorer: Any
-) -> dict[int, tuple[float, float, float]]:
-    """Return the score, fitting time and scoring time on one split, for candidates that share."""
-    (train, test), first, start = split, next(iter(candidates.values())), perf_counter()
-    table = X[:, train] if first.kernel == "precomputed" else X
-    training = first._prepare(
-        table[train], y[train], np.ones(len(y[train])) if w is None else w[train]
-    )
-    held = table[test]
-    weighted = {} if w is None else {"sample_weight": w[test]}
-    preparing = (perf_counter() - start) / len(candidates)
+def _results(grid: list[Params], trials: Trials) -> dict[str, Any]:
+    """Lay out the trials as `GridSearchCV` does."""
+    results: dict[str, Any] = {}
 
-    outcomes = {}
-    seeds: dict[float, Array] = {}
-    for path in _grouped(candidates, _path):
-        start, options = perf_counter(), next(iter(path.values()))._options(training)
-        data, lmds = (training.features, training.y), [c.lmd for c in path.values()]
-        # The last path's fit at the same lmd is a nearer start than this path's at another.
-        if seeds.keys() >= set(lmds):
-            fits = [msvm_fit(*data, lambda_=lmd, seedV=seeds[lmd], **options) for lmd in lmds]
-        else:
-            fits = msvm_path(*data, lmds, **options)
-        # Where the best intercept is not unique, a warm start would find another than a plain fit.
-        fits = [
-            fit
-            if _pinned(fit, *data, options["kappa"])
-            else msvm_fit(*data, lambda_=lmd, **options)
-            for lmd, fit in zip(lmds, fits, strict=True)
-        ]
-        seeds = {lmd: np.vstack([fit.t, fit.W]) for lmd, fit in zip(lmds, fits, strict=True)}
-        fitting = preparing + (perf_counter() - start) / len(path)
-        for (index, candidate), fit in zip(path.items(), fits, strict=True):
-            start, model = perf_counter(), copy(candidate)._adopt(fit, training)
-            model.n_features_in_, model._columns = held.shape[1], None
-            score = scorer(model, held, y[test], **weighted)
-            outcomes[index] = score, fitting, perf_counter() - start
-    return outcomes
+    def summarise(name: str, table: Any) -> None:
+        results[f"mean_{name}"] = np.mean(table, axis=1)
+        results[f"std_{name}"] = np.std(table, axis=1)
 
-
-def _pinned(fit: MSVMFit, X: Any, y: Array, kappa: float) -> bool:
-    """Tell whether margins on the hinge's curved part link all classes, fixing the intercept."""
-    scores, own = fit.decision_function(X), y[:, None] == fit.classes
-    depths = (1 - scores[own][:, None] + scores) / (kappa + 1)
-    links = own.T.astype(float) @ ((depths > 0) & (depths < 0.999))
-    links += links.T
-    return np.linalg.matrix_rank(np.diag(links.sum(axis=0)) - links) == fit.classes.size - 1
-
-
-def _results(grid: list[dict[str, Any]], outcomes: Array) -> dict[str, Any]:
-    """Lay out candidates x splits x (score, fit time, score time) as `GridSearchCV` does."""
-    results: dict[str, Any] = {"params": grid}
-    for name in sorted({name for params in grid for name in params}):
-        values = np.fromiter((params.get(name) for params in grid), object)
-        results[f"param_{name}"] = np.ma.array(values, mask=[name not in p for p in grid])
-    for fold, scores in enumerate(outcomes[:, :, 0].T):
-        results[f"split{fold}_test_score"] = scores
-    for name, table in zip(("test_score", "fit_time", "score_time"), outcomes.T, strict=True):
-        results[f"mean_{name}"], results[f"std_{name}"] = table.mean(axis=0), table.std(axis=0)
-    if np.isnan(means := results["mean_test_score"]).all():
-        raise ValueError("scoring gave NaN for every candidate; choose another score or cv")
-    losses = np.nan_to_num(-means, nan=np.inf)
-    results["rank_test_score"] = 1 + np.sort(losses).searchsorted(losses - _TIE)
+    summarise("fit_time", [[trial.fit_time for trial in row] for row in trials])
+    summarise("score_time", [[trial.score_time for trial in row] for row in trials])
+    for name in dict.fromkeys(name for params in grid for name in params):
+        results[f"param_{name}"] = _column(name, grid)
+    results["params"] = grid
+    for side, name in dict.fromkeys(key for row in trials for trial in row for key in trial.scores):
+        table = np.array(
+            [[trial.scores.get((side, name), np.nan) for trial in row] for row in trials]
+        )
+        for split, scores in enumerate(table.T):
+            results[f"split{split}_{side}_{name}"] = scores
+        summarise(f"{side}_{name}", table)
+        if side == "test":
+            results[f"rank_test_{name}"] = _ranks(results[f"mean_test_{name}"])
     return results
+
+
+def _column(name: str, grid: list[Params]) -> Array:
+    """Return each candidate's value of a parameter, masked where the grid gives none."""
+    given = {position: params[name] for position, params in enumerate(grid) if name in params}
+    numeric = all(isinstance(value, Real) for value in given.values())
+    column = np.ma.masked_all(len(grid), np.array([*given.values()]).dtype if numeric else object)
+    for position, value in given.items():
+        column[position] = value
+    return column
+
+
+def _ranks(means: Array) -> Array:
+    """Rank from the highest score down, with NaN last. Equal scores share the better rank."""
+    losses = np.nan_to_num(-means, nan=np.inf)
+    return 1 + np.sort(losses).searchsorted(losses - _TIE)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
@@ -185,7 +186,9 @@ def test_kernels_ignore_the_origin_and_the_unit():
         (MSVMClassifier(class_weight={7: 1}), X, "not labels"),
         (MSVMClassifier(class_weight={0: -1}), X, "class_weight"),
         (MSVMClassifier(class_weight="even"), X, "balanced"),
-        (MSVMClassifier(lmd=0), X, "lmd"),
+        *((MSVMClassifier(lmd=lmd), X, "lmd") for lmd in (0, np.nan, np.inf, "1")),
+        (MSVMClassifier(degree=2.5), X, "degree must be a whole number"),
+        (MSVMClassifier(solver="newton"), X, "'auto' or 'im'"),
         (MSVMClassifier(gamma="wide"), X, "gamma"),
         (CRDAClassifier(cv=ShuffleSplit()), X, "exactly once"),
         (CRDAClassifier(cv=TimeSeriesSplit()), X, "exactly once"),
@@ -194,6 +197,59 @@ def test_kernels_ignore_the_origin_and_the_unit():
 def test_refusals(model, table, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         model.fit(table, np.arange(len(table)) % 2)
+
+
+@each_estimator
+def test_a_fit_that_fails_changes_nothing(make):
+    table, other = frame(X), frame(X).add_prefix("new ")
+    model = make()
+    with pytest.raises(ValueError, match="class"):
+        model.fit(other, y * 0)
+    with pytest.raises(NotFittedError):
+        model.predict(other)
+    expected = model.fit(table, y).predict(table)
+    with pytest.raises(ValueError, match="class"):
+        model.fit(other, y * 0)
+    assert_array_equal(model.predict(table), expected)
+    with pytest.raises(ValueError, match="new gene 0"):
+        model.predict(other)
+
+
+@pytest.mark.parametrize("solver", ["auto", "im"])
+def test_stopping_early_warns_in_scikit_learns_terms(solver):
+    with pytest.warns(ConvergenceWarning, match=r"lmd=0\.001.*max_iter") as caught:
+        assert MSVMClassifier(lmd=1e-3, max_iter=1, solver=solver).fit(X, y).n_iter_ == 1
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_values_as_gensvm_and_scikit_learn_spell_them():
+    theirs = MSVMClassifier(kernel="poly", degree=2.0, max_iter=-1, n_threads=-1).fit(X, y)
+    ours = MSVMClassifier(kernel="poly", degree=2).fit(X, y)
+    assert_array_equal(theirs.decision_function(X), ours.decision_function(X))
+    assert MSVMClassifier(max_iter=1e8).fit(X, y).result_.converged
+
+
+def test_solver_and_verbose(capsys):
+    model = MSVMClassifier(lmd=0.1, solver="im", verbose=1).fit(X, y)
+    assert len(capsys.readouterr().out.splitlines()) == model.n_iter_
+    assert_array_equal(model.result_.history, msvm_fit(X, y, lambda_=0.1, solver="im").history)
+
+
+@pytest.mark.parametrize("kernel", ["linear", "rbf"])
+def test_a_path_gives_the_separate_fits(kernel):
+    table, lmds, w = frame(X), [1e-2, 0.1, 1e-3, 0.1], np.arange(90) % 4
+    template = MSVMClassifier(kernel=kernel, class_weight="balanced", epsilon=0)
+    models = list(template.fit_path(table, y, lmds, w))
+    assert vars(template) == template.get_params()
+    for lmd, model in zip(lmds, models, strict=True):
+        alone = template.set_params(lmd=lmd).fit(table, y, w)
+        assert model.get_params() == alone.get_params()
+        assert_allclose(model.decision_function(table), alone.decision_function(table), atol=1e-5)
+
+
+def test_dir_lists_the_names():
+    names = {"MSVMClassifier", "MSVMClassifierCV", "CRDAClassifier", "PRESETS", "preset", "plots"}
+    assert names <= set(dir(msvm_crda_extras))
 
 
 def test_one_class_with_weight_is_refused():
