@@ -1,9 +1,13 @@
-"""The grids of `MSVMClassifierCV`: its presets, and the candidates that a grid stands for."""
+"""The grids of `MSVMClassifierCV`: its presets, a grid's candidates, and which share work."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any, NamedTuple
 
 from sklearn.model_selection import ParameterGrid
+
+from ._msvm import MSVMClassifier
 
 Params = dict[str, Any]
 
@@ -22,7 +26,7 @@ _TINY = [
     (2.0, 0.5, -16, "balanced"),
 ]
 PRESETS: dict[str, Any] = {
-    "path": {"lmd": [1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0]},
+    "path": {"lmd": [1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1]},
     "tiny": [
         {"p": [p], "kappa": [kappa], "lmd": [2.0**power], "class_weight": [class_weight]}
         for p, kappa, power, class_weight in _TINY
@@ -32,6 +36,14 @@ PRESETS: dict[str, Any] = {
 }
 # The kernels on which each of these parameters has an effect
 _READ_BY = {"gamma": ("rbf", "poly", "sigmoid"), "degree": ("poly",), "coef0": ("poly", "sigmoid")}
+
+
+class Path(NamedTuple):
+    """Candidates that differ in `lmd` alone, and their positions in the grid."""
+
+    estimator: MSVMClassifier
+    lmds: list[float]
+    positions: list[int]
 
 
 def preset(name: str, **axes: Any) -> list[Params]:
@@ -61,6 +73,43 @@ def candidates(param_grid: Any) -> list[Params]:
 def has_precomputed(param_grid: Any) -> bool:
     """Tell whether any candidate takes X for a kernel matrix."""
     return any("precomputed" in list(part.get("kernel", ())) for part in _parts(param_grid))
+
+
+def families(grid: list[Params], n_threads: int | None) -> list[list[Path]]:
+    """Sort the candidates into paths of `lmd`, and those into families that share their starts."""
+
+    def path(positions: list[int]) -> Path:
+        estimator = MSVMClassifier()
+        lmds = [grid[position].get("lmd", estimator.lmd) for position in positions]
+        estimator.set_params(**grid[positions[0]])
+        if n_threads is not None:
+            estimator.n_threads = n_threads
+        return Path(estimator, lmds, positions)
+
+    def alike(positions: Iterable[int], *free: str) -> list[list[int]]:
+        """Group the candidates that differ only in the `free` parameters."""
+        groups = defaultdict(list)
+        for position in positions:
+            fixed = [item for item in grid[position].items() if item[0] not in free]
+            groups[frozenset((name, _identity(value)) for name, value in fixed)].append(position)
+        return list(groups.values())
+
+    found = []
+    for family in alike(range(len(grid)), "lmd", "class_weight", "p"):
+        by_p = alike(family, "lmd", "class_weight")  # other weights move a fit less than another p
+        found.append([path(members) for same_p in by_p for members in alike(same_p, "lmd")])
+    return found
+
+
+def _identity(value: Any) -> Any:
+    """Return a key for a parameter's value, which may be a dict."""
+    return value if isinstance(value, str | Real) else id(value)
+
+
+def precedence(params: Params) -> tuple[float, str]:
+    """Order tied candidates: by falling `lmd`, and then by anything but their place in the grid."""
+    candidate = MSVMClassifier(**params)
+    return -candidate.lmd, repr(sorted(vars(candidate).items()))
 
 
 def _parts(param_grid: Any) -> Any:

@@ -131,20 +131,30 @@ class MSVMClassifier(Classifier, BaseEstimator):
             return self._adopt(result, training)
 
     def fit_path(
-        self, X: Any, y: Any, lmds: Iterable[float], sample_weight: Any = None
+        self,
+        X: Any,
+        y: Any,
+        lmds: Iterable[float],
+        sample_weight: Any = None,
+        starts: dict[float, Array] | None = None,
     ) -> Iterator["MSVMClassifier"]:
         """Yield a fitted copy of this estimator for each of `lmds`, in their order.
 
         The copies are the models that separate fits give, but share their work. They are made a
         few at a time, so a long path needs little memory unless they are kept.
+
+        Paths on the same data that differ only in `p` or `class_weight` can share work too. Give
+        them all one dict, empty at first, as `starts`, and each starts from the one before.
         """
         template = copy(self)
         training = template._prepare(X, y, sample_weight)
-        waiting = list(lmds)
+        lmds = list(lmds)
         size = self._shared_fits(training)
-        for first in range(0, len(waiting), size):
-            stretch = waiting[first : first + size]
-            results = template._solve(training, stretch)
+        if size == 1 or size < len(lmds):
+            starts = None  # they would change the fits, or take too much memory
+        for first in range(0, len(lmds), size):
+            stretch = lmds[first : first + size]
+            results = template._solve_from(starts, training, stretch)
             for lmd in stretch:
                 template.lmd = lmd
                 yield copy(template)._adopt(results.pop(0), training)
@@ -223,7 +233,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
             return None
         same_features = len(last.W) == training.features.shape[1]
         same_classes = np.array_equal(last.classes, np.unique(training.y))
-        return np.vstack([last.t, last.W]) if same_features and same_classes else None
+        return _as_start(last) if same_features and same_classes else None
 
     def _shared_fits(self, training: Training) -> int:
         """Say how many fits of a path to make in one call, each starting from another."""
@@ -233,6 +243,21 @@ class MSVMClassifier(Classifier, BaseEstimator):
             return 1  # a fit that may stop short of the optimum depends on its start
         cells = training.features.shape[1] * np.unique(training.y).size
         return max(1, _PATH_CELLS // cells)
+
+    def _solve_from(
+        self, starts: dict[float, Array] | None, training: Training, lmds: list[float]
+    ) -> list[MSVMFit]:
+        """Fit for each penalty, from `starts` if it has them all, and leave the new fits there."""
+        if starts is None:
+            return self._solve(training, lmds)
+        # Another path's fit at the same lmd is a nearer start than this path's at another.
+        if starts.keys() >= set(lmds):
+            results = [self._solve(training, [lmd], starts[lmd])[0] for lmd in lmds]
+        else:
+            results = self._solve(training, lmds)
+        starts.clear()
+        starts.update(zip(lmds, map(_as_start, results), strict=True))
+        return results
 
     def _solve(
         self, training: Training, lmds: list[float], seedV: Array | None = None
@@ -291,6 +316,10 @@ class MSVMClassifier(Classifier, BaseEstimator):
         tags.input_tags.sparse = True
         tags.input_tags.pairwise = self.kernel == "precomputed"
         return tags
+
+
+def _as_start(result: MSVMFit) -> Array:
+    return np.vstack([result.t, result.W])
 
 
 def _or_default(limit: int | None) -> int | None:

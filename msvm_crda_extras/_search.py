@@ -1,9 +1,8 @@
 """A grid search for GenSVM that shares work between its candidates."""
 
 import warnings
-from collections import Counter
 from collections.abc import Mapping
-from numbers import Integral, Real
+from numbers import Integral
 from operator import index
 from time import perf_counter
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import numpy as np
 from joblib import effective_n_jobs
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.exceptions import FitFailedWarning
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import KFold, check_cv
 from sklearn.utils import indexable
@@ -23,14 +21,12 @@ from tqdm.auto import tqdm
 from msvm_numba import read_table
 
 from ._common import Array, all_or_nothing, training_data, weights
-from ._grids import Params, candidates, has_precomputed
+from ._grids import Params, candidates, families, has_precomputed, precedence
 from ._msvm import MSVMClassifier
-from ._trials import Path, Scorers, Trial, accuracy, limited_blas, run_trials
-
-_TIE = 1e-12  # mean scores this close are equal
+from ._results import Trials, cv_results, report_failures
+from ._trials import Scorers, accuracy, limited_blas, run_trials
 
 Split = tuple[Array, Array]
-Trials = list[list[Trial]]  # candidates x splits
 
 
 def _refits(search: "MSVMClassifierCV") -> bool:
@@ -42,8 +38,8 @@ def _refits(search: "MSVMClassifierCV") -> bool:
 class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
     """`MSVMClassifier` with its parameters chosen by cross-validation.
 
-    It gives the scores of `GridSearchCV`, but candidates that differ only in `lmd` are fitted
-    together, by `MSVMClassifier.fit_path`. One that cannot be fitted scores NaN, with a warning.
+    It gives the scores of `GridSearchCV`, but neighbouring candidates share their work, through
+    `MSVMClassifier.fit_path`. One that cannot be fitted scores NaN, with a warning.
 
     Parameters
     ----------
@@ -115,8 +111,8 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
                 delattr(self, name)  # what this fit does not set must not stay from the last
             grid = candidates(self.param_grid)
             trials = self._search(grid, X, y, sample_weight, groups)
-            _report_failures(trials)
-            self.cv_results_ = _results(grid, trials)
+            report_failures(trials)
+            self.cv_results_ = cv_results(grid, trials)
             self.n_splits_ = len(trials[0])
             self.multimetric_ = "mean_test_score" not in self.cv_results_
             if self.refit or not self.multimetric_:
@@ -181,18 +177,20 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
         splits = _usable(_splits(self.cv, labels, (*to_split, groups)), labels, w)
 
         threads = 1 if effective_n_jobs(self.n_jobs) > 1 else None  # the workers fill the cores
-        paths = _paths(grid, threads)
         options = scorers, self.return_train_score, threads
-        tasks = [(path, split) for path in paths for split in splits]
-        calls = (delayed(run_trials)(path, *to_score, w, split, *options) for path, split in tasks)
+        tasks = [
+            delayed(run_trials)(family, *to_score, w, split, *options)
+            for family in families(grid, threads)
+            for split in splits
+        ]
         bar = tqdm(total=len(grid) * len(splits), unit="fit", disable=not self.verbose)
         # Workers that are threads share this process's limit, so it is restored here.
         with bar, limited_blas(threads):
-            done = _ParallelWithBar(self.n_jobs, bar, len(tasks))(calls)
+            done = _ParallelWithBar(self.n_jobs, bar, len(tasks))(tasks)
 
         trials: Trials = [[] for _ in grid]
-        for (path, _), found in zip(tasks, done, strict=True):
-            for position, trial in zip(path.positions, found, strict=True):
+        for found in done:
+            for position, trial in found.items():
                 trials[position].append(trial)
         return trials
 
@@ -232,7 +230,7 @@ class MSVMClassifierCV(ClassifierMixin, BaseEstimator):
             if np.isnan(means).all():
                 raise ValueError("scoring gave NaN for every candidate; choose another score or cv")
             winners = np.flatnonzero(results[f"rank_test_{name}"] == 1).tolist()
-            self.best_index_ = min(winners, key=lambda winner: _precedence(grid[winner]))
+            self.best_index_ = min(winners, key=lambda winner: precedence(grid[winner]))
             self.best_score_ = float(means[self.best_index_])
         self.best_params_ = grid[self.best_index_]
 
@@ -278,88 +276,3 @@ def _usable(splits: list[Split], labels: Array, w: Array | None) -> list[Split]:
     if not usable:
         raise ValueError("No split of cv trains on more than one class; add samples or classes")
     return usable
-
-
-def _paths(grid: list[Params], n_threads: int | None) -> list[Path]:
-    """Group the candidates that differ in `lmd` alone."""
-    paths: dict[Any, Path] = {}
-    for position, params in enumerate(grid):
-        shared = {name: value for name, value in params.items() if name != "lmd"}
-        if n_threads is not None:
-            shared["n_threads"] = n_threads
-        key = frozenset((name, _identity(value)) for name, value in shared.items())
-        if key not in paths:
-            paths[key] = Path(MSVMClassifier().set_params(**shared), [], [])
-        path = paths[key]
-        path.lmds.append(params.get("lmd", path.estimator.lmd))
-        path.positions.append(position)
-    return list(paths.values())
-
-
-def _identity(value: Any) -> Any:
-    """Return a key for a parameter's value, which may be a dict."""
-    return value if isinstance(value, str | Real) else id(value)
-
-
-def _precedence(params: Params) -> tuple[float, str]:
-    """Order tied candidates: by falling `lmd`, and then by anything but their place in the grid."""
-    candidate = MSVMClassifier(**params)
-    return -candidate.lmd, repr(sorted(vars(candidate).items()))
-
-
-def _report_failures(trials: Trials) -> None:
-    """Warn once of each thing that went wrong. It is an error if nothing gave a score."""
-    flat = [trial for row in trials for trial in row]
-    errors = Counter(trial.fit_error for trial in flat if trial.fit_error)
-    details = "\n".join(f"{count} with this error:\n{error}" for error, count in errors.items())
-    if errors.total() == len(flat):
-        raise ValueError(f"All the {len(flat)} fits failed.\n{details}")
-    if errors:
-        message = f"{errors.total()} fits failed out of {len(flat)}, and score NaN.\n{details}"
-        warnings.warn(message, FitFailedWarning, stacklevel=3)
-    notes = dict.fromkeys(note for trial in flat for note in trial.notes)
-    if not any(trial.scores for trial in flat):
-        raise ValueError("\n".join(["scoring gave NaN for every candidate.", *notes]))
-    for note in notes:
-        warnings.warn(note, UserWarning, stacklevel=3)
-
-
-def _results(grid: list[Params], trials: Trials) -> dict[str, Any]:
-    """Lay out the trials as `GridSearchCV` does."""
-    results: dict[str, Any] = {}
-
-    def summarise(name: str, table: Any) -> None:
-        results[f"mean_{name}"] = np.mean(table, axis=1)
-        results[f"std_{name}"] = np.std(table, axis=1)
-
-    summarise("fit_time", [[trial.fit_time for trial in row] for row in trials])
-    summarise("score_time", [[trial.score_time for trial in row] for row in trials])
-    for name in dict.fromkeys(name for params in grid for name in params):
-        results[f"param_{name}"] = _column(name, grid)
-    results["params"] = grid
-    for side, name in dict.fromkeys(key for row in trials for trial in row for key in trial.scores):
-        table = np.array(
-            [[trial.scores.get((side, name), np.nan) for trial in row] for row in trials]
-        )
-        for split, scores in enumerate(table.T):
-            results[f"split{split}_{side}_{name}"] = scores
-        summarise(f"{side}_{name}", table)
-        if side == "test":
-            results[f"rank_test_{name}"] = _ranks(results[f"mean_test_{name}"])
-    return results
-
-
-def _column(name: str, grid: list[Params]) -> Array:
-    """Return each candidate's value of a parameter, masked where the grid gives none."""
-    given = {position: params[name] for position, params in enumerate(grid) if name in params}
-    numeric = all(isinstance(value, Real) for value in given.values())
-    column = np.ma.masked_all(len(grid), np.array([*given.values()]).dtype if numeric else object)
-    for position, value in given.items():
-        column[position] = value
-    return column
-
-
-def _ranks(means: Array) -> Array:
-    """Rank from the highest score down, with NaN last. Equal scores share the better rank."""
-    losses = np.nan_to_num(-means, nan=np.inf)
-    return 1 + np.sort(losses).searchsorted(losses - _TIE)

@@ -1,4 +1,4 @@
-"""One task of the search: fit the candidates of a path on one split, and score them."""
+"""One task of the search: fit a family of candidates on one split, and score them."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
@@ -12,17 +12,10 @@ from sklearn.utils import _safe_indexing, get_tags  # both are in scikit-learn's
 from threadpoolctl import ThreadpoolController
 
 from ._common import Array
+from ._grids import Path
 from ._msvm import MSVMClassifier
 
 Scorers = dict[str, Callable[..., Any]]
-
-
-class Path(NamedTuple):
-    """Candidates that differ in `lmd` alone, and their positions in the grid."""
-
-    estimator: MSVMClassifier
-    lmds: list[float]
-    positions: list[int]
 
 
 class Trial(NamedTuple):
@@ -42,7 +35,7 @@ class _Part(NamedTuple):
 
 
 def run_trials(
-    path: Path,
+    family: list[Path],
     X: Any,
     y: Any,
     w: Array | None,
@@ -50,10 +43,10 @@ def run_trials(
     scorers: Scorers,
     score_training: bool,
     blas_threads: int | None,
-) -> list[Trial]:
-    """Return a trial for each candidate of the path."""
+) -> dict[int, Trial]:
+    """Try paths that can start from each other. Return the trials by their position in the grid."""
     train, test = split
-    if get_tags(path.estimator).input_tags.pairwise:
+    if get_tags(family[0].estimator).input_tags.pairwise:
         X = _safe_indexing(X, train, axis=1)
 
     def part(rows: Array) -> _Part:
@@ -64,21 +57,28 @@ def run_trials(
     scored = {"test": part(test)}
     if score_training:
         scored["train"] = training
+    starts: dict[float, Array] = {}
 
-    def trials(lmds: list[float]) -> list[Trial]:
-        models = path.estimator.fit_path(training.X, training.y, lmds, training.w)
+    def walk(estimator: MSVMClassifier, lmds: list[float]) -> list[Trial]:
+        models = estimator.fit_path(training.X, training.y, lmds, training.w, starts)
         try:
-            found = [_next_trial(models, scored, scorers) for _ in lmds]
+            return _sharing_fit_time([_next_trial(models, scored, scorers) for _ in lmds])
         except Exception:
             if len(lmds) == 1:
                 return [Trial({}, 0.0, 0.0, format_exc(), [])]
-        else:
-            fit_time = sum(trial.fit_time for trial in found) / len(found)
-            return [trial._replace(fit_time=fit_time) for trial in found]
-        return [trial for lmd in lmds for trial in trials([lmd])]  # one may have failed them all
+        return [walk(estimator, [lmd])[0] for lmd in lmds]  # one may have failed them all
 
+    trials: dict[int, Trial] = {}
     with limited_blas(blas_threads):
-        return trials(path.lmds)
+        for path in family:
+            trials.update(zip(path.positions, walk(path.estimator, path.lmds), strict=True))
+    return trials
+
+
+def _sharing_fit_time(trials: list[Trial]) -> list[Trial]:
+    """Divide a path's time evenly, since its first model waits for the others."""
+    share = sum(trial.fit_time for trial in trials) / len(trials)
+    return [trial._replace(fit_time=share) for trial in trials]
 
 
 def _next_trial(

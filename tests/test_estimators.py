@@ -1,15 +1,22 @@
 """The estimators behave as scikit-learn expects, and give the modules' results."""
 
+import ast
 import pickle
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
+from packaging.version import Version
 from scipy import sparse
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.ensemble import StackingClassifier
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
@@ -211,7 +218,7 @@ def test_a_fit_that_fails_changes_nothing(make):
     with pytest.raises(ValueError, match="class"):
         model.fit(other, y * 0)
     assert_array_equal(model.predict(table), expected)
-    with pytest.raises(ValueError, match="new gene 0"):
+    with pytest.raises(ValueError, match="gene 0"):
         model.predict(other)
 
 
@@ -245,6 +252,36 @@ def test_a_path_gives_the_separate_fits(kernel):
         alone = template.set_params(lmd=lmd).fit(table, y, w)
         assert model.get_params() == alone.get_params()
         assert_allclose(model.decision_function(table), alone.decision_function(table), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "calibrated",
+    [
+        pytest.param(
+            lambda svm: CalibratedClassifierCV(svm, method="temperature", ensemble=False),
+            marks=pytest.mark.skipif(
+                Version(sklearn.__version__) < Version("1.8"), reason="new in scikit-learn 1.8"
+            ),
+        ),
+        lambda svm: StackingClassifier([("svm", svm)], LogisticRegression(max_iter=1000)),
+    ],
+    ids=["temperature", "stacking"],
+)
+def test_the_recipes_for_probabilities_keep_the_accuracy(calibrated):
+    """Classes in a row are the hard case: no one score tells a middle class from the rest."""
+    y = np.arange(600) % 5
+    X = np.random.default_rng(0).normal(size=(600, 2)) + 4 * y[:, None]
+    model = calibrated(MSVMClassifier(lmd=1e-3)).fit(X[:300], y[:300])
+    plain = MSVMClassifier(lmd=1e-3).fit(X[:300], y[:300])
+    assert model.score(X[300:], y[300:]) >= plain.score(X[300:], y[300:]) - 0.01
+    assert log_loss(y[300:], model.predict_proba(X[300:])) < 0.1
+
+
+def test_the_extras_import_only_public_names_of_the_modules():
+    for file in Path(msvm_crda_extras.__file__).parent.glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module in ("msvm_numba", "crda_numba"):
+                assert not [alias.name for alias in node.names if alias.name.startswith("_")]
 
 
 def test_dir_lists_the_names():

@@ -207,17 +207,20 @@ def test_fits_that_stop_short_do_not_start_from_each_other(short):
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        ours, theirs = both({"lmd": [1e-4, 1e-2, 1.0], **short}, X, y, scoring=loss)
+        ours, theirs = both({"lmd": [1e-4, 1e-2, 1.0], "p": [1, 2], **short}, X, y, scoring=loss)
     assert ours.best_params_ == theirs.best_params_
 
 
-def test_a_path_is_one_call_per_fold(monkeypatch):
-    lengths, solve = [], _msvm.msvm_path
-    monkeypatch.setattr(
-        _msvm, "msvm_path", lambda *a, **k: lengths.append(len(a[2])) or solve(*a, **k)
-    )
-    MSVMClassifierCV(GRID, cv=2).fit(X, y)
-    assert lengths == [3] * (4 * 2) + [1]
+def test_a_folds_first_path_is_one_call_and_the_others_start_from_it(monkeypatch):
+    calls, solve = [], _msvm.msvm_path
+
+    def noting(X, y, lmds, **options):
+        calls.append((len(lmds), options["seedV"] is not None))
+        return solve(X, y, lmds, **options)
+
+    monkeypatch.setattr(_msvm, "msvm_path", noting)
+    MSVMClassifierCV(GRID, cv=2, refit=False).fit(X, y)
+    assert calls == ([(3, False)] + [(1, True)] * 9) * 2
 
 
 @pytest.mark.compiled
@@ -225,7 +228,7 @@ def test_a_path_of_large_models_takes_no_more_memory_than_grid_search():
     rng, y = np.random.default_rng(0), np.arange(80) % 20
     words = rng.integers(2**19, size=400)
     X = sparse.csr_array((np.ones(400), (np.arange(400) // 5, words)), (80, 2**19))
-    grid = {"lmd": [1e-3, 1e-2, 1e-1]}
+    grid = {"lmd": [1e-3, 1e-2, 1e-1], "p": [1, 2]}
     MSVMClassifier().fit(X, y)  # compiles
     peaks = []
     for search in MSVMClassifierCV(grid, 2), GridSearchCV(MSVMClassifier(), grid, cv=2):

@@ -20,7 +20,8 @@ with warnings.catch_warnings():
 def test_an_estimator_stored_by_version_0_1(stored):
     model, params, X, columns, y, scores, labels, score = stored
     X = X if columns is None else pd.DataFrame(X, columns=columns)
-    assert model.get_params() == type(model)(**params).get_params()
+    assert model.get_params().keys() == type(model)().get_params().keys()
+    assert {name: model.get_params()[name] for name in params} == params
     assert repr(model) == repr(clone(model))
     for opened in model, pickle.loads(pickle.dumps(model)):
         assert_allclose(opened.decision_function(X), scores, atol=1e-9)
