@@ -1,17 +1,27 @@
 # Each target sets up what it needs in .venv.
 PYTHON ?= python3
+PYTHON310 ?= python3.10
 PYTHON38 ?= python3.8
 BIN := .venv/bin
+LOWEST ?= .venv/lowest
 PEERS := benchmarks/.peers
 PROPERTIES := $(addprefix tests/test_,majorization.py descent.py optimum.py crda_properties.py)
 
-.PHONY: demo test verify coverage lint bench gensvm
+.PHONY: demo test lowest verify coverage lint bench gensvm
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
 
 test: .venv/.test
 	$(BIN)/pytest
+
+# Every "name>=version" in pyproject.toml becomes the constraint "name==version".
+lowest:
+	$(PYTHON310) -m venv $(LOWEST)
+	grep -oE '"[][a-z-]+>=[0-9.]+"' pyproject.toml | grep -v setuptools \
+		| sed -E 's/"//g; s/\[.*\]//; s/>=/==/' > $(LOWEST)/bounds.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/bounds.txt --editable ".[test]"
+	$(LOWEST)/bin/pytest $(ONLY)
 
 # Bounds-checked code gets a cache of its own, since Numba's does not record the setting.
 verify: .venv/.test

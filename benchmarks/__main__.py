@@ -14,7 +14,8 @@ BENCHMARKS = {
     for run in (
         *(msvm.linear_svc, msvm.gensvm, msvm.iteration, crda.search, functions.functions),
         *(scaling.size, scaling.cores, scaling.startup),
-        *(estimators.overhead, estimators.grid_search, estimators.kernels),
+        *(estimators.overhead, estimators.grid_search, estimators.default_search),
+        estimators.kernels,
         *(accuracy.accuracy, accuracy.default_penalty),
     )
 }

@@ -5,14 +5,13 @@ from typing import Any
 
 import numpy as np
 from sklearn.model_selection import GridSearchCV, train_test_split
-from sklearn.svm import SVC
+from sklearn.svm import SVC, LinearSVC
 
 from benchmarks import peers
-from benchmarks.datasets import gaussian, real
-from benchmarks.measure import megabytes, ms, race, row, table, times
+from benchmarks.datasets import banking77, gaussian, r8, real
+from benchmarks.measure import mean, megabytes, ms, race, row, table, times
 from crda_numba import crda
-from msvm_crda_extras import CRDAClassifier, MSVMClassifier, MSVMClassifierCV
-from msvm_crda_extras._search import PRESETS
+from msvm_crda_extras import PRESETS, CRDAClassifier, MSVMClassifier, MSVMClassifierCV, preset
 from msvm_numba import msvm_fit
 
 
@@ -75,6 +74,29 @@ def grid_search() -> None:
             f"{name} {kernel}", ms(mine), ms(plain), times(plain / mine), f"{differ.max():.0e}",
             f"{ours.best_score_:.1%}", *cells, megabytes(partial(ours.fit, X, y)),
         )  # fmt: skip
+
+
+def default_search() -> None:
+    columns = "ours", "LinearSVC", "share of its time", "our accuracy", "its accuracy", "best lmd"
+    table("The default search beside GridSearchCV(LinearSVC) over seven C", "data", *columns)
+    names = "wine", "digits", "vehicle", "segment", "satimage", "spambase", "penbased"
+    loaders = {name: partial(real, name) for name in names}
+    for weighting in "counts", "tfidf":
+        loaders[f"R8, {weighting}"] = partial(r8, weighting)
+        loaders[f"BANKING77, {weighting}"] = partial(banking77, weighting)
+    shares, accuracies = [], []
+    for name, load in loaders.items():
+        X, y = load()
+        X, Xt, y, yt = train_test_split(X, y, stratify=y, random_state=0)
+        ours = MSVMClassifierCV(preset("path", n_threads=[1]))
+        theirs = GridSearchCV(LinearSVC(random_state=0), {"C": np.geomspace(1e-3, 1e3, 7)})
+        mine, plain = race(partial(ours.fit, X, y), partial(theirs.fit, X, y))
+        shares.append(mine / plain)
+        accuracies.append([ours.score(Xt, yt), theirs.score(Xt, yt)])
+        percents = [f"{accuracy:.1%}" for accuracy in accuracies[-1]]
+        row(name, ms(mine), ms(plain), f"{shares[-1]:.2f}", *percents, ours.best_params_["lmd"])
+    percents = [f"{accuracy:.1%}" for accuracy in np.mean(accuracies, axis=0)]
+    row("mean", "", "", f"{mean(shares):.2f}", *percents, "")
 
 
 def kernels() -> None:

@@ -10,7 +10,7 @@ import pytest
 
 import crda_numba
 import msvm_numba
-from msvm_crda_extras import _crda, _msvm, _search
+from msvm_crda_extras import _crda, _grids, _msvm, _search
 
 pytestmark = pytest.mark.compiled
 
@@ -39,7 +39,7 @@ def test_page(page, capsys):
         assert (page.parent / target).exists()
 
 
-@pytest.mark.parametrize("module", [msvm_numba, crda_numba, _crda, _msvm, _search])
+@pytest.mark.parametrize("module", [msvm_numba, crda_numba, _crda, _grids, _msvm, _search])
 def test_docstrings(module):
     failed, attempted = doctest.testmod(module)
     assert attempted > failed == 0
