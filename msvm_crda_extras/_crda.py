@@ -1,24 +1,35 @@
 """CRDA as a scikit-learn classifier and feature selector."""
 
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.base import BaseEstimator
 from sklearn.feature_selection import SelectorMixin
-from sklearn.model_selection import check_cv
-from sklearn.utils import check_random_state
+from sklearn.model_selection import StratifiedGroupKFold, check_cv
+from sklearn.utils import Tags, _safe_indexing, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from crda_numba import crda
+from crda_numba import CRDAResult, crda
+from msvm_numba import read_table
 
-from ._common import Array, contrast, decision, test_data, training_data, unmasked
+from ._common import (
+    Array,
+    Classifier,
+    all_or_nothing,
+    contrast,
+    decision,
+    test_data,
+    training_data,
+)
 
 
-class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
+class CRDAClassifier(Classifier, SelectorMixin, BaseEstimator):
     """Compressive regularized discriminant analysis, which selects features as it fits.
 
-    Standardise features that are in different units first.
+    Its probabilities are calibrated, and the features may be in any units. After a fit to a
+    table with named columns, a named test table needs only the kept features, in any order.
 
     Parameters
     ----------
@@ -27,19 +38,24 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
     q, prior, al
         As for `crda_numba.crda`.
     cv : int, splitter or iterable of splits
-        The folds that choose `K` and `q`. Each sample must be held out exactly once.
+        The folds that choose the features and calibrate the probabilities. Each sample must be
+        held out exactly once.
     random_state : int, RandomState or None
         Shuffles the folds when `cv` is a number.
+    scale : {"auto", True, False}
+        Whether to standardise the features. "auto" lets cross-validation decide.
+    selection : {"backward", "threshold"}
+        Drop features in steps and fit again each time, or rank them once as the paper does.
 
     Attributes
     ----------
     classes_ : ndarray, (G,)
-    K_, q_, al_
+    K_, q_, al_, scale_
         The values used.
     coef_, intercept_ : ndarray, (G, n_features) and (G,)
         The scores are ``X @ coef_.T + intercept_``. One row for two classes.
     result_ : crda_numba.CRDAResult
-        The ranking of the features, the cross-validated errors and the rest.
+        The table of the kept features (`summary`), the cross-validated errors and the rest.
 
     Examples
     --------
@@ -49,6 +65,8 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
     ['x7']
     """
 
+    _columns: Array | None
+
     def __init__(
         self,
         K: Any = None,
@@ -57,6 +75,9 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
         al: float | None = None,
         cv: Any = 5,
         random_state: Any = 0,
+        *,
+        scale: bool | str = "auto",
+        selection: str = "backward",
     ) -> None:
         self.K = K
         self.q = q
@@ -64,35 +85,55 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
         self.al = al
         self.cv = cv
         self.random_state = random_state
+        self.scale = scale
+        self.selection = selection
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load a pickle. One without `scale` and `selection` holds the published method."""
+        super().__setstate__({"scale": False, "selection": "threshold"} | state)
+        if hasattr(self, "result_"):
+            self.result_: CRDAResult = replace(self.result_, feature_names=self._columns)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
 
     def fit(self, X: Any, y: Any, groups: Any = None) -> "CRDAClassifier":
-        """Fit to X, samples x features. `groups` goes to the splitter."""
-        X, y = training_data(self, X, y, sparse=False)
-        folds = self._folds(X, y, groups)
-        self.result_ = result = crda(X.T, y, None, self.q, self.prior, self.K, al=self.al, **folds)
-        self.classes_, self.al_ = result.classes, result.regparam
-        self.K_, self.q_ = result.K, result.q
+        """Fit to X, samples x features. Samples that share one of the `groups` share a fold."""
+        with all_or_nothing(self):
+            X, y = training_data(self, X, y, sparse=True, groups=groups)
+            options = self._folds(X, y, groups)
+            options.update(al=self.al, scale=self.scale, selection=self.selection)
+            result = crda(X.T, y, q=self.q, prior=self.prior, kgrid=self.K, **options)
+            self.result_ = replace(result, feature_names=self._columns)
+            self.classes_ = result.classes
+            self.K_, self.q_, self.al_ = result.K, result.q, result.regparam
         return self
 
     def decision_function(self, X: Any) -> Array:
         """Return the class scores, samples x classes; for two classes, the second's lead."""
-        X = test_data(self, X, sparse=False)
-        return decision(self.result_.decision_function(X.T))
+        model, X = self._model_and_data(X)
+        return decision(model.decision_function(X.T))
 
     def predict(self, X: Any) -> Array:
         """Return the label of each sample."""
-        X = test_data(self, X, sparse=False)
-        return self.result_.predict(X.T)
+        model, X = self._model_and_data(X)
+        return model.predict(X.T)
 
     def predict_proba(self, X: Any) -> Array:
-        """Return class probabilities. They are overconfident if features outnumber samples."""
-        X = test_data(self, X, sparse=False)
-        return self.result_.predict_proba(X.T)
+        """Return calibrated probabilities, for a population whose class shares are the prior."""
+        model, X = self._model_and_data(X)
+        return model.predict_proba(X.T)
 
     def transform(self, X: Any) -> Any:
-        """Return the features kept, in their order in X."""
-        test_data(self, X, sparse=False)
-        return super().transform(unmasked("X", X))
+        """Return the features kept, in their order in the training data."""
+        model, X = self._model_and_data(X)
+        return X[:, model.features[self.result_.features.argsort()]]
+
+    @property
+    def scale_(self) -> bool:
+        return self.result_.scale
 
     @property
     def coef_(self) -> Array:
@@ -106,15 +147,34 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
         check_is_fitted(self)
         return np.isin(np.arange(self.n_features_in_), self.result_.features)
 
-    def _folds(self, X: Array, y: Array, groups: Any) -> dict[str, Any]:
+    def _model_and_data(self, X: Any) -> tuple[CRDAResult, Any]:
+        """Check X. If its features can be found by name, cut it and the model to those kept."""
+        check_is_fitted(self)
+        result = self.result_
+        positions = result.locate(X, axis=-1)
+        if positions is None:
+            return result, test_data(self, X, sparse=True)
+        table, _ = read_table(_safe_indexing(X, positions.tolist(), axis=1))
+        kept = result.features
+        B, M, muX = result.B[kept], result.M[kept], result.muX[kept]
+        signature = replace(result, B=B, M=M, muX=muX, Ind=np.arange(result.K), feature_names=None)
+        return signature, table
+
+    def _folds(self, X: Any, y: Array, groups: Any) -> dict[str, Any]:
         """Return the keywords that tell `crda` how to split."""
+        splitter = check_cv(self.cv)
         if self.cv is None or isinstance(self.cv, Integral):
             seed = self.random_state
             if not isinstance(seed, Integral):
                 seed = check_random_state(seed).randint(2**31 - 1)
-            return {"nfolds": check_cv(self.cv).get_n_splits(), "random_state": seed}
+            if groups is None:
+                return {"nfolds": splitter.get_n_splits(), "random_state": seed}
+            count = min(splitter.get_n_splits(), np.unique(groups).size)
+            if count < 2:
+                raise ValueError("groups must hold at least two different groups")
+            splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
         folds, times = np.zeros((2, y.size), int)
-        for fold, (train, test) in enumerate(check_cv(self.cv).split(X, y, groups)):
+        for fold, (train, test) in enumerate(splitter.split(X, y, groups)):
             folds[test] = fold
             times[test] += 1 if len(train) + len(test) == y.size else 2
         if (times != 1).any():

@@ -1,4 +1,7 @@
-"""Plots. Each takes a module's result or a fitted estimator, and returns the Axes."""
+"""Plots. Each takes a module's result or a fitted estimator, and returns the Axes.
+
+The estimator may be the last step of a pipeline, or the best of a search.
+"""
 
 from collections.abc import Sequence
 from itertools import cycle
@@ -10,16 +13,20 @@ from matplotlib.axes import Axes
 from matplotlib.text import Text
 from matplotlib.ticker import LogFormatter, MaxNLocator
 from numpy.typing import ArrayLike, NDArray
+from scipy.stats import binomtest
 
 from crda_numba import CRDA0Result, CRDAResult
 from msvm_numba import MSVMFit, SimplexGen
 
-__all__ = ["convergence", "cv_error", "simplex", "top_features"]
+__all__ = ["convergence", "cv_error", "reliability", "simplex", "top_features"]
 
 # From Okabe and Ito's colour-blind-safe palette. Shapes and dashes repeat what the colours say.
 _COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 _MARKERS = "os^D"
 _DASHES = ["-", "--", "-.", ":"]
+_LONG_HISTORY = 50  # iterations, beyond which their axis is logarithmic too
+_CROWDED = 40  # characters of class names that fit side by side
+_SELECTOR_SHIFT = 1.03  # the factor between the selectors' error bars, so that none hides another
 
 
 def simplex(fit: Any, X: Any, y: ArrayLike, *, ax: Axes | None = None) -> Axes:
@@ -82,7 +89,9 @@ def _shade_regions(ax: Axes, vertices: NDArray[Any]) -> None:
 
 
 def convergence(*fits: Any, labels: Sequence[str] | None = None, ax: Axes | None = None) -> Axes:
-    """Draw the loss at each iteration of one or more fits.
+    """Draw how far each iteration's loss is above the least loss that any of the fits reached.
+
+    The scale is logarithmic, so a fit that reaches that loss drops out of the bottom.
 
     Parameters
     ----------
@@ -98,21 +107,27 @@ def convergence(*fits: Any, labels: Sequence[str] | None = None, ax: Axes | None
             f"Pass at least one fit, and a label each; got {len(fits)} and {len(labels)}"
         )
     ax, handles = _axes(ax), []
-    for history, colour, dash in zip(histories, cycle(_COLOURS), cycle(_DASHES)):
-        handles += ax.plot(history, color=colour, linestyle=dash, marker="o", markevery=[-1])
-    if max(map(len, histories)) > 50:
+    least = min(history.min() for history in histories)
+    gaps = [history - least for history in histories]
+    for gap, colour, dash in zip(gaps, cycle(_COLOURS), cycle(_DASHES)):
+        handles += ax.plot(gap, color=colour, linestyle=dash, marker="o", markevery=[-1])
+    if not any(gap.any() for gap in gaps):  # a logarithmic axis has nothing to take its range from
+        ax.set_ylim(np.finfo(float).eps, 1)
+    if max(map(len, histories)) > _LONG_HISTORY:
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
         ax.set_xlim(left=0)
         ax.xaxis.set_major_formatter("{x:g}")
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="Iteration", ylabel="Loss", yscale="log")
-    _legend(ax, handles, labels, loc="upper right")
+    ax.set(xlabel="Iteration", ylabel="Loss above the least", yscale="log")
+    _legend(ax, handles, labels)
     return ax
 
 
 def cv_error(result: Any, *, ax: Axes | None = None) -> Axes:
     """Draw CRDA's cross-validated error against K for each selector, and mark the choice.
+
+    The bars span one standard error each way.
 
     Parameters
     ----------
@@ -121,12 +136,15 @@ def cv_error(result: Any, *, ax: Axes | None = None) -> Axes:
     """
     result = _result(result, CRDAResult)
     if result.cverr is None:
-        raise ValueError("There was no search, since one K and one q were given; pass several")
+        raise ValueError("There was no search, since no folds could be fitted; use more samples")
     ax, handles = _axes(ax), []
-    for errors, colour, marker, dash in zip(
-        result.cverr.T, _COLOURS, _MARKERS, _DASHES, strict=False
-    ):
-        handles += ax.plot(result.kgrid, errors, color=colour, marker=marker, ms=4, linestyle=dash)
+    for column, errors in enumerate(result.cverr.T):
+        style: dict[str, Any] = {"marker": _MARKERS[column], "linestyle": _DASHES[column], "ms": 4}
+        handles += ax.plot(result.kgrid, errors, color=_COLOURS[column], **style)
+        if result.cvse is not None:
+            places = result.kgrid * _SELECTOR_SHIFT ** (column - (len(result.selectors) - 1) / 2)
+            bars = errors - result.cvse[:, column], errors + result.cvse[:, column]
+            ax.vlines(places, *bars, color=_COLOURS[column], linewidth=0.8, alpha=0.6)
     least = result.cverr[result.kgrid == result.K, result.selectors.index(result.q)]
     handles += ax.plot(result.K, least, "ko", markersize=13, fillstyle="none")
     ax.set(xlabel="Features kept, K", ylabel="Cross-validated error rate", xscale="log")
@@ -140,30 +158,41 @@ def cv_error(result: Any, *, ax: Axes | None = None) -> Axes:
 def top_features(
     result: Any, names: ArrayLike | None = None, *, count: int = 20, ax: Axes | None = None
 ) -> Axes:
-    """Draw the coefficients of CRDA's best features for each class, best at the top.
+    """Draw in which classes each of CRDA's best features is high or low, best at the top.
+
+    The colours are the result's `differences`. A result that has none shows its class means,
+    centred and stretched to the same range for each feature.
 
     Parameters
     ----------
     result : CRDAResult, CRDA0Result or CRDAClassifier
     names : array_like, optional
-        The names of all features. By default those of the training data, or 0-based positions.
+        The names of all features. By default those that the classifier was given, or that
+        a pipeline's earlier steps give, or else 0-based positions.
     count : int
         The most features to draw.
     ax : Axes, optional
     """
     model, result = result, _result(result, CRDA0Result)
-    names = getattr(model, "_columns", result.feature_names) if names is None else names
+    names = _feature_names(model, result) if names is None else names
     labels = np.arange(len(result.B)) if names is None else np.asarray(names).ravel()
     if labels.size != len(result.B):
         raise ValueError(f"names has {labels.size} entries, but there are {len(result.B)} features")
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}")
     top, ax = result.features[:count], _axes(ax)
-    limit = np.abs(result.B[top]).max()
-    image = ax.imshow(result.B[top], cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
-    ax.figure.colorbar(image, ax=ax, label="Coefficient")
+    if result.differences is None:
+        levels = result.M[top] - result.M[top].mean(axis=1, keepdims=True)
+        levels /= np.abs(levels).max(axis=1, keepdims=True).clip(np.finfo(float).tiny)
+        meaning = "Class mean, from low to high"
+    else:
+        levels = result.differences[:count]
+        meaning = "Class mean less overall mean (SD)"
+    limit = np.abs(levels).max()
+    image = ax.imshow(levels, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+    ax.figure.colorbar(image, ax=ax, label=meaning)
     ax.set_yticks(range(top.size), [str(name) for name in labels[top]])
-    crowded = sum(len(str(name)) + 2 for name in result.classes) > 40
+    crowded = sum(len(str(name)) + 2 for name in result.classes) > _CROWDED
     slant: dict[str, Any] = (
         {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if crowded else {}
     )
@@ -173,9 +202,81 @@ def top_features(
     return ax
 
 
+def reliability(model: Any, X: Any, y: ArrayLike, *, bins: int = 5, ax: Axes | None = None) -> Axes:
+    """Draw how often the predicted label is right, against the probability that it was given.
+
+    Honest probabilities lie on the diagonal. The bars are Wilson's 95% intervals.
+
+    Parameters
+    ----------
+    model : CRDAResult, CRDA0Result or CRDAClassifier
+    X, y : array_like
+        Samples that the model was not fitted to, laid out as its `predict_proba` takes them,
+        and their labels.
+    bins : int
+        The number of points. Each stands for about equally many samples.
+    ax : Axes, optional
+    """
+    classes, y = _result(model, CRDA0Result).classes, np.asarray(y).ravel()
+    if bins < 1:
+        raise ValueError(f"bins must be at least 1, not {bins}")
+    probabilities = model.predict_proba(X)
+    if not y.size or y.size != len(probabilities) or not np.isin(y, classes).all():
+        raise ValueError(
+            f"y must hold one of the labels {classes} for each of {len(probabilities)} samples"
+        )
+    claimed = probabilities.max(axis=1)
+    right = classes[probabilities.argmax(axis=1)] == y
+    edges = np.quantile(claimed, np.arange(1, bins) / bins)
+    _, members, counts = np.unique(
+        edges.searchsorted(claimed), return_inverse=True, return_counts=True
+    )
+    means = np.bincount(members, claimed) / counts
+    hits = np.bincount(members[right], minlength=counts.size)
+    intervals = [
+        binomtest(k, n).proportion_ci(method="wilson") for k, n in zip(hits, counts, strict=True)
+    ]
+    ax = _axes(ax)
+    handles = ax.plot(means, hits / counts, "o-", color=_COLOURS[0])
+    ax.vlines(means, *np.transpose(intervals), color=_COLOURS[0], linewidth=0.8)
+    handles += ax.plot([1 / classes.size, 1], [1 / classes.size, 1], ":", color="0.4")
+    ax.set(
+        xlabel="Probability of the predicted label", ylabel="Share of those labels that is right"
+    )
+    _legend(ax, handles, [f"{y.size} samples", "perfect calibration"], loc="lower right")
+    return ax
+
+
+def _unwrapped(model: Any) -> tuple[Any, list[Any]]:
+    """Return what is inside any searches and pipelines, and the steps that come before it."""
+    earlier = []
+    while True:
+        if hasattr(model, "best_estimator_"):
+            model = model.best_estimator_
+        elif hasattr(model, "steps"):
+            earlier += [step for _, step in model.steps[:-1] if step not in (None, "passthrough")]
+            model = model.steps[-1][1]
+        else:
+            return model, earlier
+
+
+def _feature_names(model: Any, result: CRDA0Result) -> Any:
+    """Return the names of the features that reach the classifier, or None."""
+    if result.feature_names is not None:
+        return result.feature_names
+    _, earlier = _unwrapped(model)
+    if not earlier or not all(hasattr(step, "get_feature_names_out") for step in earlier):
+        return None
+    names = getattr(earlier[0], "feature_names_in_", None)
+    for step in earlier:
+        names = step.get_feature_names_out(names)
+    return names
+
+
 def _result(model: Any, kind: type) -> Any:
     """Return the module's result inside an estimator, or the result itself."""
-    result = getattr(getattr(model, "best_estimator_", model), "result_", model)
+    estimator, _ = _unwrapped(model)
+    result = getattr(estimator, "result_", estimator)
     if not isinstance(result, kind):
         raise TypeError(
             f"Expected {kind.__name__} or its fitted estimator, not {type(model).__name__}"

@@ -2,14 +2,18 @@
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax
 
 import crda_numba
 from crda_numba import CRDA0, CRDA_coefmat, crda, crda_regparam, hard_threshold
 from tests import naive
 from tests.strategies import blobs, expression_data, matrices, seeds, selectors
+
+each_selection = pytest.mark.parametrize("selection", ["threshold", "backward"])
 
 
 def assert_close(B, expected, tolerance=1e-9):
@@ -87,7 +91,7 @@ def spoil(X, y, folds, how):
 @given(expression_data())
 def test_cverr_equals_fitting_each_fold_on_its_own(how, problem):
     X, y, folds = spoil(*problem, how)
-    result = crda(X, y, folds=folds)
+    result = crda(X, y, folds=folds, scale=False)
     assert_allclose(result.cverr, naive.cverr(X, y, folds, result.kgrid), atol=1e-12)
 
 
@@ -96,7 +100,7 @@ def test_cverr_equals_fitting_each_fold_on_its_own(how, problem):
 def test_a_held_out_outlier_costs_no_digits(label, p):
     X, y = blobs(30, p, 3)
     folds = np.arange(31) % 2
-    data = crda_numba._Data(np.c_[X.T, 1e12 * X[0]], np.r_[y, label], 4, folds)
+    data = crda_numba._gather(np.c_[X.T, 1e12 * X[0]], np.r_[y, label], 4, folds)
     train = X[1::2].T - X[1::2].mean(axis=0)[:, None]
     B, _ = naive.coefficients(train, y[1::2], naive.regparam(train))
     assert_close(next(crda_numba._fit_folds(data, None, True)).B.T, B)
@@ -105,7 +109,7 @@ def test_a_held_out_outlier_costs_no_digits(label, p):
 @given(expression_data(), st.booleans(), st.none() | st.floats(0, 0.99), selectors)
 def test_cverr_is_the_error_that_crda_itself_makes(problem, centerX, al, q):
     X, y, folds = problem
-    options, shares = {"q": q, "centerX": centerX, "al": al}, np.bincount(y)
+    options, shares = {"q": q, "centerX": centerX, "al": al, "scale": False}, np.bincount(y)
     result = crda(X + 3, y, prior="estimated", kgrid=[1, 3], folds=folds, **options)
     rates = np.zeros((folds.max() + 1, result.kgrid.size))
     for fold, row in np.ndindex(rates.shape):
@@ -113,14 +117,17 @@ def test_cverr_is_the_error_that_crda_itself_makes(problem, centerX, al, q):
         prior = shares[np.unique(y[~out])]
         part = crda(X[:, ~out] + 3, y[~out], X[:, out] + 3, prior=prior, kgrid=K, **options)
         rates[fold, row] = np.mean(part.yhat != y[out])
-    assert result.cverr is None if len(X) == 1 else np.allclose(result.cverr.T, rates.mean(axis=0))
+        if K == result.K:
+            assert_array_equal(result.cvpred[out], part.yhat)
+    assert_allclose(result.cverr[:, 0], rates.mean(axis=0), atol=1e-12)
+    assert_allclose(result.cvse[:, 0], rates.std(axis=0, ddof=1) / len(rates) ** 0.5, atol=1e-12)
 
 
 def test_cverr_for_every_K():
     X, y = blobs(90, 23, 3, 0.4)
     folds, grid = np.arange(90) % 3, np.arange(1, 24)
     for kgrid in grid, grid[::2], grid[::3], grid[::5], grid[:3]:
-        result = crda(X.T, y, kgrid=kgrid, folds=folds)
+        result = crda(X.T, y, kgrid=kgrid, folds=folds, scale=False)
         assert_allclose(result.cverr, naive.cverr(X.T, y, folds, kgrid), atol=1e-12)
 
 
@@ -129,30 +136,34 @@ def test_cverr_across_tiles_and_batches(shape, monkeypatch):
     monkeypatch.setattr(crda_numba, "_SMALL_CELLS", 0)
     X, y = blobs(*shape, spread=2 / np.sqrt(shape[1]))
     folds = np.arange(y.size) % (25 if y.size == 25 else 3)
-    result = crda(X.T, y, folds=folds)
+    result = crda(X.T, y, folds=folds, scale=False)
     assert_allclose(result.cverr, naive.cverr(X.T, y, folds, result.kgrid), atol=1e-12)
 
 
+@each_selection
 @given(expression_data(), st.sampled_from([0, 1e6]), st.sampled_from([1e-100, 1e-8, 3, 1e8, 1e100]))
-def test_a_common_shift_and_scale_change_nothing(problem, shift, scale):
+def test_a_common_shift_and_scale_change_nothing(selection, problem, shift, scale):
     X, y, folds = problem
     X = np.round(X * 2**25) / 2**25  # so that the shift rounds nothing away
-    plain = crda(X, y, X, folds=folds)
+    plain = crda(X, y, X, folds=folds, selection=selection)
     for moved, factor in (X + shift, 1), (X * scale, scale):
-        other = crda(moved, y, moved, folds=folds)
+        other = crda(moved, y, moved, folds=folds, selection=selection)
         assert_array_equal(other.cverr, plain.cverr)
         assert_array_equal(other.features, plain.features)
         assert_array_equal(other.yhat, plain.yhat)
         assert_close(other.B * factor, plain.B)
 
 
+@each_selection
 @given(expression_data(), seeds)
-def test_permuting_features_and_samples_changes_nothing(problem, seed):
+def test_permuting_features_and_samples_changes_nothing(selection, problem, seed):
     X, y, folds = problem
     rng = np.random.default_rng(seed)
     rows, columns = rng.permutation(len(X)), rng.permutation(y.size)
-    plain = crda(X, y, X, folds=folds)
-    other = crda(X[rows][:, columns], y[columns], X[rows], folds=folds[columns])
+    plain = crda(X, y, X, folds=folds, selection=selection)
+    other = crda(
+        X[rows][:, columns], y[columns], X[rows], folds=folds[columns], selection=selection
+    )
     assert_array_equal(other.cverr, plain.cverr)
     assert_array_equal(rows[other.features], plain.features)
     assert_array_equal(other.yhat, plain.yhat)
@@ -172,3 +183,126 @@ def test_nothing_leaks_from_a_held_out_fold():
     rngs = map(np.random.default_rng, range(40))
     errors = [crda(rng.normal(size=(300, 40)), np.arange(40) % 2).cverr.mean() for rng in rngs]
     assert np.mean(errors) == pytest.approx(0.5, abs=0.04)
+
+
+@each_selection
+@settings(max_examples=max(3, settings().max_examples // 20))
+@given(seeds, st.integers(2, 3))
+def test_on_noise_the_error_and_the_log_loss_stay_at_chance(selection, seed, G):
+    """Each figure is a mean over 20 data sets, and each bound is several standard errors wide."""
+    rng, y, Xt_labels = np.random.default_rng(seed), np.arange(60) % G, np.arange(120) % G
+    held_out, fresh, losses = [], [], []
+    for _ in range(20):
+        X, Xt = np.split(rng.normal(size=(200, 180)), [60], axis=1)
+        result = crda(X, y, Xt, selection=selection)
+        held_out.append(result.cverr.mean())
+        fresh.append(np.mean(result.yhat != Xt_labels))
+        losses.append(-np.log(result.predict_proba(Xt)[np.arange(120), Xt_labels]).mean())
+    assert np.mean(held_out) == pytest.approx(1 - 1 / G, abs=0.06)
+    assert np.mean(fresh) == pytest.approx(1 - 1 / G, abs=0.06)
+    assert np.log(G) - 0.02 < np.mean(losses) < np.log(G) + 0.2
+
+
+@each_selection
+@given(expression_data(), seeds)
+def test_with_scale_a_features_unit_changes_nothing(selection, problem, seed):
+    X, y, folds = problem
+    units = 10 ** np.random.default_rng(seed).uniform(-8, 8, (len(X), 1))
+    options = {"folds": folds, "scale": True, "selection": selection}
+    plain, other = crda(X, y, X, **options), crda(X * units, y, X * units, **options)
+    assert_array_equal(other.yhat, plain.yhat)
+    assert_array_equal(other.features, plain.features)
+    assert_close(other.B * units, plain.B)
+    assert_close(other.M / units, plain.M)
+    assert_allclose(other.predict_proba(X * units), plain.predict_proba(X), atol=1e-6)
+
+
+@pytest.mark.parametrize("how", ["clean", "outlier"])
+@given(expression_data())
+def test_scale_is_the_search_on_standardised_data(how, problem):
+    X, y, folds = spoil(*problem, how)
+    result = crda(X, y, folds=folds, scale=True)
+    standardised = X / X.std(axis=1, keepdims=True)
+    assert_allclose(result.cverr, naive.cverr(standardised, y, folds, result.kgrid), atol=1e-12)
+
+
+def backward(X, y, sizes, q):
+    """Yield each step's features, B and M for centred X, from the blocks of the p x p Sigma."""
+    (p, n), al = X.shape, naive.regparam(X)
+    classes, y = np.unique(y, return_inverse=True)
+    M = X @ np.eye(classes.size)[y] / np.bincount(y)
+    S = (X - M[:, y]) @ (X - M[:, y]).T / n
+    Sigma = al * S + (1 - al) * np.trace(S) / p * np.eye(p)
+    kept = np.arange(p)
+    for size in sizes:
+        kept = kept[:size]
+        B = np.linalg.solve(Sigma[np.ix_(kept, kept)], M[kept])
+        order = np.argsort(-naive.lengths(B, q) * naive.lengths(M[kept], q))
+        kept = kept[order]
+        yield kept, B[order], M[kept]
+
+
+@given(expression_data(), selectors, st.booleans())
+def test_each_backward_step_solves_its_block_of_Sigma(problem, q, scale):
+    X, y, folds = problem
+    options = {"q": q, "folds": folds, "scale": scale, "selection": "backward"}
+    sizes = crda(X, y, **options).kgrid[::-1]
+    units = X.std(axis=1, keepdims=True) if scale else np.ones((len(X), 1))
+    for kept, B, _ in backward((X - X.mean(axis=1, keepdims=True)) / units, y, sizes, q):
+        result = crda(X, y, kgrid=kept.size, **options)
+        assert_array_equal(result.features, kept)
+        assert_close((result.B * units)[kept], B)
+        assert not result.B[result.Ind[kept.size :]].any()
+        assert sorted(result.Ind) == list(range(len(X)))
+
+
+@pytest.mark.parametrize("how", ["clean", "outlying class"])
+@given(expression_data())
+def test_backward_folds_equal_fitting_each_on_its_own(how, problem):
+    X, y, folds = spoil(*problem, how)
+    result = crda(X, y, folds=folds, scale=False, selection="backward")
+    rates, times_kept = np.zeros((folds.max() + 1, result.kgrid.size)), np.zeros(len(X))
+    for fold, row in enumerate(rates):
+        out = folds == fold
+        centred = X - X[:, ~out].mean(axis=1, keepdims=True)
+        steps = backward(centred[:, ~out], y[~out], result.kgrid[::-1], "var")
+        for step, (kept, B, M) in enumerate(steps):
+            best = naive.scores(centred[kept][:, out], B, M, 1).argmax(axis=1)
+            labels = np.unique(y[~out])[best]
+            row[-1 - step] = np.mean(labels != y[out])
+            if kept.size == result.K:
+                times_kept[kept] += 1
+                assert_array_equal(result.cvpred[out], labels)
+    assert_allclose(result.cverr[:, 0], rates.mean(axis=0), atol=1e-12)
+    assert_allclose(result.fold_shares, times_kept[result.features] / len(rates))
+
+
+@each_selection
+@pytest.mark.parametrize("spread", [0.3, 3], ids=["mixed", "apart"])
+@pytest.mark.parametrize("K", [4, 30])
+def test_the_temperature_minimises_the_held_out_log_loss(selection, spread, K):
+    X, y = blobs(48, 30, 3, spread)
+    folds, prior, scores = np.arange(48) % 4, np.array([0.1, 0.3, 0.6]), np.zeros((48, 3))
+    options = {"q": 2, "kgrid": K, "scale": False, "selection": selection}
+    for out in folds == np.arange(4)[:, None]:
+        scores[out] = crda(X[~out].T, y[~out], **options).decision_function(X[out].T)
+    targets = np.where(np.eye(3)[y], 1 - 0.5 / 49, 0.5 / 49 / 2) * prior[y, None]
+
+    def log_odds(T):
+        return scores / T + np.log(prior) / (T if selection == "threshold" else 1)
+
+    best = minimize_scalar(lambda t: -np.sum(targets * log_softmax(log_odds(np.exp(t)), axis=1)))
+    result = crda(X.T, y, prior=prior, folds=folds, **options)
+    assert result.temperature == pytest.approx(np.exp(best.x), rel=1e-5)
+    assert_array_equal(result.cvpred, log_odds(result.temperature).argmax(axis=1))
+
+
+@each_selection
+def test_a_share_of_many_samples_calibrates_as_well_as_all(selection, monkeypatch):
+    X, y = blobs(6000, 40, 3, 0.2)
+    options = {"q": 2, "kgrid": 8, "selection": selection}
+    whole = crda(X.T, y, **options)
+    monkeypatch.setattr(crda_numba, "_CALIBRATION_CELLS", 9000)
+    share = crda(X.T, y, **options)
+    assert 0 < abs(share.temperature / whole.temperature - 1) < 0.1
+    assert_array_equal(share.cverr, whole.cverr)

@@ -66,8 +66,9 @@ def test_in_scikit_learns_machinery(make, K):
         model.decision_function(table), (X @ model.coef_.T + model.intercept_).squeeze()
     )
     assert model.predict(table[:0]).shape == (0,)
-    with pytest.raises(ValueError, match="same order"):
-        model.predict(table.iloc[:, ::-1])
+    if make is not CRDAClassifier:  # which matches by name; see test_crda_lab.py
+        with pytest.raises(ValueError, match="same order"):
+            model.predict(table.iloc[:, ::-1])
     search = GridSearchCV(
         make_pipeline(StandardScaler(), make()), {"standardscaler__with_std": [True]}
     )
@@ -95,7 +96,7 @@ def test_pandas_labels_keep_their_type_and_any_column_names_are_checked(make):
     model = make().fit(table, pd.Series(y + 2**53, dtype="Int64"))
     assert model.classes_.tolist() == [2**53, 2**53 + 1, 2**53 + 2]
     with pytest.raises(ValueError, match="7157"):
-        model.predict(table.iloc[:, ::-1])
+        model.predict(table.rename(columns={7157: 7158}))
     with pytest.raises(ValueError, match=r"\(5, 90\).*X\.T"):
         make().fit(X.T, y)
 
@@ -192,6 +193,7 @@ def test_kernels_ignore_the_origin_and_the_unit():
         (MSVMClassifier(kernel="poly", gamma=1), X * 1e110, "not finite"),
         (MSVMClassifier(class_weight={7: 1}), X, "not labels"),
         (MSVMClassifier(class_weight={0: -1}), X, "class_weight"),
+        (MSVMClassifier(class_weight={0: 0, 1: 0}), X, "class_weight is 0"),
         (MSVMClassifier(class_weight="even"), X, "balanced"),
         *((MSVMClassifier(lmd=lmd), X, "lmd") for lmd in (0, np.nan, np.inf, "1")),
         (MSVMClassifier(degree=2.5), X, "degree must be a whole number"),
@@ -297,13 +299,14 @@ def test_one_class_with_weight_is_refused():
 def test_crda_is_the_modules_fit_and_a_selector():
     X, y = blobs(40, 200, 3, 0.4)
     table, groups = frame(X), np.arange(40) % 4
-    model, result = CRDAClassifier(random_state=3).fit(table, y), crda(X.T, y, random_state=3)
+    model = CRDAClassifier(random_state=3).fit(table, y)
+    result = crda(X.T, y, random_state=3, selection="backward")
     assert_array_equal(model.result_.cverr, result.cverr)
     assert_allclose(model.predict_proba(table), result.predict_proba(X.T))
     kept = np.sort(result.features)
     assert_array_equal(model.get_feature_names_out(), table.columns[kept])
     assert_array_equal(model.transform(table), X[:, kept])
-    grouped = CRDAClassifier([3, 30], cv=GroupKFold(4)).fit(X, y, groups)
+    grouped = CRDAClassifier([3, 30], cv=GroupKFold(4), selection="threshold").fit(X, y, groups)
     assert_allclose(grouped.result_.cverr, crda(X.T, y, kgrid=[3, 30], folds=groups).cverr)
     assert CRDAClassifier(5, 2, random_state=np.random.RandomState(0)).fit(X, y).K_ == 5
 

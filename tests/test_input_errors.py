@@ -84,7 +84,7 @@ def test_values_whose_squares_overflow(name):
         ("prior", [1, 0, 1], "positive"),
         ("prior", "flat", "'uniform', 'estimated'"),
         ("prior", {1: 1, 2: 1}, "3 labels"),
-        ("prior", {1: 1, 2: 1, 3: 1, 4: 1}, "3 labels"),
+        ("prior", {1: 1, 2: 1, 4: 1}, "3 labels"),
         *(("p", p, "1 to 2") for p in (0.99, 2.01, np.nan)),
         ("p", "1", "real numbers"),
         ("p", [1, 2], "2 entries"),
@@ -104,6 +104,7 @@ def test_bad_arguments(name, value, cause):
 
 FIT, RESULT = msvm.msvm_fit(frame(X), y), crda.crda(frame(X).T, y)
 SWAPPED = frame(X).iloc[:, [0, 2, 1, 3]]
+RENAMED = frame(X).add_prefix("other ")
 STEP = Z, y, None, 1, 0, 1, None, None
 
 
@@ -115,8 +116,8 @@ STEP = Z, y, None, 1, 0, 1, None, None
         (lambda: FIT.predict(X[:, :3]), r"\(24, 3\).* 4 features"),
         (lambda: RESULT.predict(X), r"\(24, 4\).* 4 features.*Xt\.T"),
         (lambda: FIT.predict(SWAPPED), "'gene 2'.*'gene 1'"),
-        (lambda: RESULT.predict(SWAPPED.T), "'gene 2'.*'gene 1'"),
-        (lambda: crda.CRDA0(SWAPPED.T, frame(X).T, y), "'gene 2'.*'gene 1'"),
+        (lambda: RESULT.predict(RENAMED.T), "lacks.*'gene .'"),
+        (lambda: crda.CRDA0(RENAMED.T, frame(X).T, y), "lacks.*'gene .'"),
         (lambda: msvm.msvm_fit([[1, 2], [3]], [0, 1]), "X must be rectangular"),
         (lambda: crda.crda([[1, 2], [3]], [0, 1]), "X must be rectangular"),
         (lambda: msvm.msvm_fit(X, y * 0), "one class"),
@@ -143,7 +144,7 @@ STEP = Z, y, None, 1, 0, 1, None, None
         (lambda: msvm.msvm_fit(sparse.eye(1000, 2_000_000), np.arange(1000)), "1,000,000,000"),
         (lambda: replace(RESULT, B=RESULT.B * 1e200).predict([1e150] * 4), "scores overflow"),
         (lambda: msvm.getLoss(X, *STEP[1:], V[1:]), "column of ones"),
-        (lambda: crda.crda(sparse.csr_array(X.T), y), r"dense.*X\.toarray\(\)"),
+        (lambda: crda.crda(sparse.csr_array(X.T * 1j), y), "X must hold real"),
         (lambda: crda.crda(X.T, y, kgrid=[0, 2]), "kgrid"),
         (lambda: crda.crda(X.T, y, nfolds=1), "nfolds"),
         (lambda: crda.crda(X.T, y, nK=0), "nK"),
@@ -157,7 +158,7 @@ STEP = Z, y, None, 1, 0, 1, None, None
         (lambda: crda.CRDA0(X.T, X.T, y, B=RESULT.B), "together"),
         (lambda: crda.CRDA0(X.T, None, y, B=RESULT.B, M=RESULT.M.T), r"M .*\(3, 4\).*\(4, 3\)"),
         (lambda: crda.CRDA0(X.T, None, y), "only if B and M"),
-        (lambda: crda.CRDA0(SWAPPED.T, None, y, B=frame(X).T.iloc[:, :3], M=RESULT.M), "'gene 2'"),
+        (lambda: crda.CRDA0(RENAMED.T, None, y, B=frame(X).T.iloc[:, :3], M=RESULT.M), "lacks"),
         (lambda: crda.hard_threshold(X[:, :1], q="var"), "two columns"),
     ],
 )

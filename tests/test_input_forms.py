@@ -12,7 +12,7 @@ from scipy import sparse
 
 import crda_numba as crda
 import msvm_numba as msvm
-from tests.calls import CALLS, TAKES_POSITIONS, clean, frame, readers
+from tests.calls import TAKES_POSITIONS, clean, frame, readers
 
 pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
 
@@ -144,9 +144,7 @@ def test_labels(form):
 @pytest.mark.parametrize("form", SPARSE)
 @pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
 def test_sparse(form):
-    assert_same_results(
-        ["X", "Xt", "Z"], SPARSE[form], skip=[c for c in CALLS if "crda" in c.lower()]
-    )
+    assert_same_results(["X", "Xt", "Z"], SPARSE[form])
 
 
 def test_repeated_sparse_entries_add_without_wrapping():

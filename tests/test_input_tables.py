@@ -56,8 +56,12 @@ def test_a_table_gives_the_arrays_model_and_its_names_are_checked(fit, convert):
     for table in convert(MIXED), MIXED:
         assert_allclose(model.decision_function(table), plain.decision_function(array), atol=1e-9)
     assert len(pickle.dumps(model)) < len(pickle.dumps(plain)) + 1000  # it keeps no training data
-    with pytest.raises(ValueError, match="'e' where the training data had 'a'"):
-        model.predict(convert(MIXED.iloc[:, ::-1]))
+    backwards = convert(MIXED.iloc[:, ::-1])
+    if isinstance(model, CRDAClassifier):  # which matches by name
+        assert_allclose(model.decision_function(backwards), model.decision_function(MIXED))
+    else:
+        with pytest.raises(ValueError, match="'e' where the training data had 'a'"):
+            model.predict(backwards)
 
 
 @each_library

@@ -11,6 +11,9 @@ import crda_numba as crda
 import msvm_numba as msvm
 from examples.khan import load_khan
 
+# The training samples of the CRDA authors' demo
+DEMO = [60, 57, 61, 13, 7, 2, 21, 19, 8, 5, 20, 43, 51, 45, 46, 34, 33, 24, 39, 41, 30, 37]
+
 
 def recorded(name):
     cases = json.loads((Path(__file__).parent / "reference" / f"{name}.json").read_text())
@@ -84,8 +87,7 @@ def test_crda_cross_validation(case):
 
 def test_khan_on_the_split_of_the_authors_demo():
     X, y, _, _ = load_khan()
-    train = [60, 57, 61, 13, 7, 2, 21, 19, 8, 5, 20, 43, 51, 45, 46, 34, 33, 24, 39, 41, 30, 37]
-    test = np.setdiff1d(np.arange(63), train)
+    train, test = DEMO, np.setdiff1d(np.arange(63), DEMO)
     results = [crda.crda(X[train].T, y[train], X[test].T, q, kgrid=115) for q in crda.SELECTORS]
     assert all((result.yhat == y[test]).all() for result in results)
     first = results[0]
@@ -94,6 +96,17 @@ def test_khan_on_the_split_of_the_authors_demo():
     assert [crda.hard_threshold(first.B, q=q).K for q in crda.SELECTORS] == [835, 612, 849, 857]
     assert (first.Ind[:5] + 1).tolist() == [1916, 846, 1915, 1066, 544]
     assert crda.crda(X[train].T, y[train]).kgrid[-2] == 612
+
+
+def test_the_authors_demo_gives_their_genes():
+    X, y, _, _ = load_khan()
+    test = np.setdiff1d(np.arange(63), DEMO)
+    folds = np.empty(len(DEMO), int)
+    folds[np.argsort(y[DEMO], kind="stable")] = np.arange(len(DEMO)) % 5
+    result = crda.crda(X[DEMO].T, y[DEMO], X[test].T, folds=folds)
+    assert (result.K, result.q, result.scale) == (115, "inf", False)
+    assert (result.features[:8] + 1).tolist() == [1916, 846, 1915, 1066, 544, 851, 107, 1427]
+    assert_array_equal(result.yhat, y[test])
 
 
 @pytest.mark.parametrize("offset", [0, 8])
