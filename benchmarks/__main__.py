@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import accuracy, crda, estimators, functions, msvm, scaling
+from benchmarks import accuracy, crda, estimators, functions, genes, msvm, scaling
 
 BENCHMARKS = {
     run.__name__: run
@@ -16,7 +16,7 @@ BENCHMARKS = {
         *(scaling.size, scaling.cores, scaling.startup),
         *(estimators.overhead, estimators.grid_search, estimators.default_search),
         estimators.kernels,
-        *(accuracy.accuracy, accuracy.default_penalty),
+        *(accuracy.accuracy, accuracy.default_penalty, genes.genes, genes.units),
     )
 }
 

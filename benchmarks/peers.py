@@ -50,3 +50,13 @@ def r_search(X: NDArray, y: NDArray, folds: NDArray, kgrid: NDArray) -> tuple[fl
         command: list[Any] = ["Rscript", HERE / "search.R", R_SOURCE, folder]
         numbers = subprocess.check_output(command, text=True, env=ONE_THREAD).split()
     return float(numbers[0]), np.array(numbers[1:], float).reshape(4, -1).T
+
+
+def glmnet(X: NDArray, y: NDArray, held: NDArray, alpha: float) -> list[dict[str, Any]]:
+    """Return what glmnet.R finds for each row of `held`, a mask of the test samples."""
+    with TemporaryDirectory() as folder:
+        for name, array in {"X": X.T, "y": y, "held": held}.items():
+            array.astype(float).tofile(Path(folder) / name)
+        command: list[Any] = ["Rscript", HERE / "glmnet.R", folder, str(alpha)]
+        subprocess.run(command, check=True, env=ONE_THREAD)
+        return json.loads((Path(folder) / "results").read_text())
