@@ -300,6 +300,8 @@ class MSVMClassifier(Classifier, BaseEstimator):
         classes, positions = np.unique(training.y, return_inverse=True)
         if isinstance(self.class_weight, Mapping):
             factors = np.array([self.class_weight.get(label, 1.0) for label in classes.tolist()])
+            if not factors.any():
+                raise ValueError("class_weight is 0 for every class")
         else:
             factors = rho.size / (classes.size * np.bincount(positions, rho))
         return rho * factors[positions]

@@ -262,7 +262,11 @@ def _splits(cv: Any, labels: Array, data: tuple[Any, ...]) -> list[Split]:
         warnings.filterwarnings("ignore", "The least populated class")
         splits = list(check_cv(cv, labels, classifier=True).split(*data))
     rows = np.arange(labels.size)
-    return [(rows[np.asarray(train)], rows[np.asarray(test)]) for train, test in splits]
+
+    def positions(part: Any) -> Array:
+        return rows[list(part) if isinstance(part, tuple) else part]  # a tuple would index axes
+
+    return [(positions(train), positions(test)) for train, test in splits]
 
 
 def _usable(splits: list[Split], labels: Array, w: Array | None) -> list[Split]:

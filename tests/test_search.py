@@ -176,6 +176,7 @@ def test_the_users_code_gets_the_tables_as_they_came():
 @pytest.mark.parametrize("form", [tuple, list, lambda rows: np.isin(range(100), rows)])
 def test_folds_in_any_form(form):
     folds = [(form(train), form(test)) for train, test in KFold(3).split(X)]
+    folds.append((form(range(100)), form([])))  # which has nothing to score, and is skipped
     search = MSVMClassifierCV(GRID, cv=folds).fit(X, y)
     assert_array_equal(scores(search), scores(both(GRID, X, y, cv=KFold(3))[0]))
 
