@@ -28,7 +28,7 @@ def overhead() -> None:
     )
     cases: list[tuple[Any, Any, Any]] = [
         (MSVMClassifier(n_threads=1), partial(msvm_fit, X, y, lambda_=1e-5, n_threads=1), X),
-        (CRDAClassifier(), partial(crda, X.T, y), X.T),
+        (CRDAClassifier(), partial(crda, X.T, y, selection="backward"), X.T),
     ]
     for model, call, layout in cases:
         fit = partial(model.fit, X, y)

@@ -128,6 +128,7 @@ def cverr(X, y, folds, kgrid, selectors=("inf", "var", 2, 1)):
             ranking = np.argsort(-lengths(B, q), kind="stable")
             for row, K in enumerate(kgrid):
                 kept = ranking[:K]
-                best = scores(test[kept], B[kept], M[kept], 1).argmax(axis=1)
+                found = scores(test[kept], B[kept], M[kept], 1)
+                best = (found.max(axis=1, keepdims=True) - found < 1e-12).argmax(axis=1)  # ties
                 table[row, column] = np.mean(classes[best] != y[folds == fold])
     return rates.mean(axis=0)
