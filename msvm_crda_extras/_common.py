@@ -36,11 +36,6 @@ def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
         raise
 
 
-def unmasked(name: str, value: Any) -> Any:
-    """Refuse a mask, which scikit-learn would drop, and accept np.matrix, which it would refuse."""
-    return read_array(name, value) if isinstance(value, np.ndarray) else value
-
-
 def _vector(name: str, value: Any) -> Array:
     """Convert as the modules do. scikit-learn would read ["a", nan] as text, and Int64 as float."""
     array = read_array(name, value)

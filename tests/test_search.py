@@ -7,6 +7,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from distributed import Client, LocalCluster, get_task_stream
 from hypothesis import given, settings
@@ -169,8 +170,9 @@ def test_the_users_code_gets_the_tables_as_they_came():
         return np.average(model.predict(X) == y, weights=X["gene 1"].abs() + y.index)
 
     both(GRID, frame(X), pd.Series(y), scoring=scorer, cv=ByFirstGene())
-    table = pl.DataFrame(frame(X).to_dict("list"))
-    both(GRID, table, y, scoring=lambda model, X, y: model.score(X, y) + X["gene 1"].mean())
+    for library in pl.DataFrame, pa.table:
+        table = library(frame(X).to_dict("list"))
+        both(GRID, table, y, scoring=lambda m, X, y: m.score(X, y) + X["gene 1"].to_numpy().mean())
 
 
 @pytest.mark.parametrize("form", [tuple, list, lambda rows: np.isin(range(100), rows)])

@@ -4,14 +4,29 @@ import pickle
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 
+class Unpickler(pickle.Unpickler):
+    """The files use NumPy 2's names for its own modules, which NumPy knows only from 1.26.1 on."""
+
+    def find_class(self, module, name):
+        if np.__version__ == "1.26.0":
+            module = module.replace("numpy._core", "numpy.core")
+        return super().find_class(module, name)
+
+
+def load(name):
+    with (Path(__file__).parent / "reference" / name).open("rb") as file:
+        return Unpickler(file).load()
+
+
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 def test_results_stored_by_version_0_1_open_whole():
-    models, results = pickle.loads((Path(__file__).parent / "reference/stored.pickle").read_bytes())
+    models, results = load("stored.pickle")
     for model, X, scores in models:
         assert_allclose(model.decision_function(X), scores, atol=1e-12)
     for result in results:
@@ -21,7 +36,7 @@ def test_results_stored_by_version_0_1_open_whole():
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 def test_crda_models_stored_by_version_0_1_predict_the_same():
-    stored = pickle.loads((Path(__file__).parent / "reference/crda.pickle").read_bytes())
+    stored = load("crda.pickle")
     for model, X, labels, probabilities in stored:
         assert_array_equal(model.predict(X), labels)
         assert_allclose(model.predict_proba(X), probabilities, atol=1e-12)
