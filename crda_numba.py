@@ -66,8 +66,8 @@ SELECTORS: tuple[Selector, ...] = ("inf", "var", 2, 1)
 # Limits, within which a fit needs less than 16 GB
 MAX_CLASSES = 1_000
 MAX_ENTRIES = 200_000_000  # features x samples, and the held-out scores of a search
-MAX_COEFFICIENTS = 20_000_000  # features x classes
-MAX_SHORTER_SIDE = 10_000  # the lesser of features and samples, which is the Gram matrix's size
+MAX_COEFFICIENTS = 10_000_000  # features x classes
+MAX_SHORTER_SIDE = 8_000  # the lesser of features and samples, which is the Gram matrix's size
 MAX_SAMPLES = 10_000_000
 MAX_NK = 10_000
 MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
@@ -1419,7 +1419,7 @@ def _level_ties(scores: Array) -> None:
         for g in range(1, G):
             best = max(best, scores[i, g])
         for g in range(G):
-            scores[i, g] = best if scores[i, g] > best - _SCORE_TIE else scores[i, g]
+            scores[i, g] = best if best - scores[i, g] < _SCORE_TIE else scores[i, g]
 
 
 @_kernel
@@ -1586,7 +1586,7 @@ def _score_cells(
     terms, log_prior, classes, rankings = model
     G, samples = len(classes), range(count)
     slots = range(np.searchsorted(sampled, first), np.searchsorted(sampled, first + count))
-    top, best = np.zeros(count), np.zeros(count)
+    top = np.zeros(count)
     for column in range(len(rankings)):
         ranking = rankings[column]
         for g in range(G):
@@ -1615,21 +1615,28 @@ def _score_cells(
                         running[g, i] += (
                             A * x[a, i] + B * x[b, i] + C * x[c, i] + D * x[d, i] - offset
                         )
-            for i in samples:
-                top[i] = running[0, i]
-                best[i] = classes[0]
-            for g in range(1, G):
-                label = float(classes[g])
-                for i in samples:
-                    # Labels rise, so this takes the new leader's without a branch, and vectorises.
-                    best[i] = max(best[i], label * (running[g, i] > top[i] + _SCORE_TIE))
-                    top[i] = max(top[i], running[g, i])
-            predicted = labels[row, column, first:]
-            for i in samples:
-                predicted[i] = np.int32(best[i])
+            _first_of_the_best(running, classes, top, labels[row, column, first:])
             for slot in slots:
                 for g in range(G):
                     scores[row, column, slot, classes[g]] = running[g, sampled[slot] - first]
+
+
+@_kernel
+def _first_of_the_best(scores: Array, classes: Array, top: Array, labels: Array) -> None:
+    """Label the first ``len(top)`` columns of `scores`. Ties go as in `_level_ties`."""
+    samples = range(len(top))
+    for i in samples:
+        top[i] = scores[0, i]
+    for g in range(1, len(classes)):
+        for i in samples:
+            top[i] = max(top[i], scores[g, i])
+    for i in samples:
+        labels[i] = classes[-1]
+    for g in range(len(classes) - 1):
+        label = np.int16(classes[g])
+        for i in samples:  # without a branch, so that it vectorises
+            candidate = label if top[i] - scores[g, i] < _SCORE_TIE else np.int16(MAX_CLASSES)
+            labels[i] = min(labels[i], candidate)
 
 
 @_kernel

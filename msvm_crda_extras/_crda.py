@@ -5,27 +5,19 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.feature_selection import SelectorMixin
 from sklearn.model_selection import StratifiedGroupKFold, check_cv
-from sklearn.utils import Tags, _safe_indexing, check_random_state
+from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
 from crda_numba import CRDAResult, crda
 from msvm_numba import read_table
 
-from ._common import (
-    Array,
-    Classifier,
-    all_or_nothing,
-    contrast,
-    decision,
-    test_data,
-    training_data,
-)
+from ._common import Array, all_or_nothing, contrast, decision, test_data, training_data
 
 
-class CRDAClassifier(Classifier, SelectorMixin, BaseEstimator):
+class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
     """Compressive regularized discriminant analysis, which selects features as it fits.
 
     Its probabilities are calibrated, and the features may be in any units. After a fit to a
@@ -126,6 +118,12 @@ class CRDAClassifier(Classifier, SelectorMixin, BaseEstimator):
         model, X = self._model_and_data(X)
         return model.predict_proba(X.T)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the share of the samples that get their own label."""
+        columns = self._kept_columns(X)
+        read_table(X if columns is None else columns, y=y, sample_weight=sample_weight)
+        return super().score(X, y, sample_weight)
+
     def transform(self, X: Any) -> Any:
         """Return the features kept, in their order in the training data."""
         model, X = self._model_and_data(X)
@@ -147,14 +145,24 @@ class CRDAClassifier(Classifier, SelectorMixin, BaseEstimator):
         check_is_fitted(self)
         return np.isin(np.arange(self.n_features_in_), self.result_.features)
 
+    def _kept_columns(self, X: Any) -> Any:
+        """Return a named table's kept features, best first, or None if names cannot be matched."""
+        check_is_fitted(self)
+        positions = self.result_.locate(X, axis=-1)
+        if positions is None:
+            return None
+        # pyarrow's tables cannot be indexed by a list of positions
+        if hasattr(X, "column_names"):
+            return X.select(positions.tolist())
+        return getattr(X, "iloc", X)[:, positions.tolist()]
+
     def _model_and_data(self, X: Any) -> tuple[CRDAResult, Any]:
         """Check X. If its features can be found by name, cut it and the model to those kept."""
-        check_is_fitted(self)
+        columns = self._kept_columns(X)
         result = self.result_
-        positions = result.locate(X, axis=-1)
-        if positions is None:
+        if columns is None:
             return result, test_data(self, X, sparse=True)
-        table, _ = read_table(_safe_indexing(X, positions.tolist(), axis=1))
+        table, _ = read_table(columns)
         kept = result.features
         B, M, muX = result.B[kept], result.M[kept], result.muX[kept]
         signature = replace(result, B=B, M=M, muX=muX, Ind=np.arange(result.K), feature_names=None)

@@ -111,6 +111,7 @@ def test_a_named_table_needs_only_the_kept_features(convert):
         assert_allclose(model.predict_proba(convert(cohort)), expected)
         assert_array_equal(model.transform(convert(cohort)), TABLE[names])
         assert_allclose(model.result_.predict_proba(cohort.T), expected)
+        assert model.score(convert(cohort), y) == model.score(TABLE, y)
     assert model.result_.predict(TABLE[names].iloc[0]) == model.predict(TABLE)[0]
     with pytest.raises(ValueError, match=f"lacks 1 of the 6 .*'{names[2]}'"):
         model.predict(convert(TABLE.drop(columns=names[2])))
@@ -186,9 +187,9 @@ tall = rng.normal(size=(5, 400_000))
 for call, cause in [
     (lambda: crda(np.broadcast_to(1.0, (20_000, 20_000)), y[:20_000]), "features x samples"),
     (lambda: crda(sparse.eye(2**20, 2000), y[:2000] % 2), "features x samples"),
-    (lambda: crda_regparam(sparse.eye(10_001)), "shorter side"),
+    (lambda: crda_regparam(sparse.eye(8001)), "shorter side"),
     (lambda: crda_regparam(sparse.eye(1, 10**8)), "number of samples"),
-    (lambda: crda(sparse.eye(20_001, 1000), y[:1000]), "features x classes"),
+    (lambda: crda(sparse.eye(10_001, 1000), y[:1000]), "features x classes"),
     (lambda: crda(tall, y, selection="backward"), "held-out scores"),
     (lambda: crda(tall, y, nK=10**9), "nK"),
 ]:

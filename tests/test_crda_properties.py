@@ -78,6 +78,8 @@ def spoil(X, y, folds, how):
         X[:, np.argmax(folds == 1)] *= 1e5
     if how == "outlying class":
         X, y, folds = np.c_[X, 1e5 * X[:, 0]], np.r_[y, 9], np.r_[folds, 0]
+    if how == "lone class":
+        X, y, folds = np.c_[X, X[:, 0] + 3], np.r_[y, 9], np.r_[folds, 0]
     if how == "constant but for one fold":
         X[1::2, folds != 0], X[2::4, folds != 1] = 0.1, 1e3 / 7
     if how == "distant classes":
@@ -256,7 +258,7 @@ def test_each_backward_step_solves_its_block_of_Sigma(problem, q, scale):
         assert sorted(result.Ind) == list(range(len(X)))
 
 
-@pytest.mark.parametrize("how", ["clean", "outlying class"])
+@pytest.mark.parametrize("how", ["clean", "lone class"])
 @given(expression_data())
 def test_backward_folds_equal_fitting_each_on_its_own(how, problem):
     X, y, folds = spoil(*problem, how)
