@@ -1,14 +1,24 @@
-"""CRDA's default search beside the same search in NumPy and in R."""
+"""CRDA's default search beside the same search in NumPy and in R.
 
+Run alone, it races another version of the module: python -m benchmarks.crda path/to/crda_numba.py
+"""
+
+import sys
 from functools import partial
+from importlib.machinery import SourceFileLoader
+from types import ModuleType
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from benchmarks import peers
 from benchmarks.datasets import correlated, gaussian, real
+from benchmarks.gene_sets import gene_set
 from benchmarks.measure import megabytes, ms, race, row, table, times
 from crda_numba import _stratified_folds, crda
 from tests import naive
+
+LOGGED = ["brain", "gravier", "khan2001", "lymphoma", "prostate", "singh2002", "sorlie", "su"]
 
 
 def search() -> None:
@@ -39,3 +49,20 @@ def search() -> None:
             f"{np.abs(np.array(tables) - result.cverr).max():.0e}",
             megabytes(ours),
         )  # fmt: skip
+
+
+def other_version(path: str) -> None:
+    other = sys.modules["other_crda"] = ModuleType("other_crda")
+    SourceFileLoader("other_crda", path).exec_module(other)
+    table("CRDA's default search on logged data", "data", "ours", "the other version", "ratio")
+    for name in LOGGED:
+        X, y = gene_set(name)
+        calls = [partial(fit, np.ascontiguousarray(X.T), y) for fit in (crda, other.crda)]
+        calls[1]()  # compiles
+        mine, theirs = race(*calls, budget=2)
+        row(name, ms(mine), ms(theirs), times(mine / theirs))
+
+
+if __name__ == "__main__":
+    with threadpool_limits(1):
+        other_version(sys.argv[1])
