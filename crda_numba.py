@@ -1670,8 +1670,10 @@ def _sharpness(
                 leads += scores[i, g] - scores[i, y[i]]
                 typical_lead += abs(scores[i, g] - scores[i, y[i]]) / (n * G)
         target_lead += weights[i] * doubt * leads / rivals
-    all_tie = typical_lead < _SCORE_TIE
-    beta = 1.0 if all_tie else _FLATTEST / typical_lead
+    if typical_lead < _SCORE_TIE:  # all classes tie, at any temperature
+        _log_losses(scores, offsets, y, weights, 1.0, losses)
+        return 1.0
+    beta = _FLATTEST / typical_lead
     low, high = beta, np.inf
     for _ in range(_NEWTON_STEPS):
         expected_lead, curvature = _log_losses(scores, offsets, y, weights, beta, losses)
@@ -1680,8 +1682,8 @@ def _sharpness(
             high = beta
         else:
             low = beta
-        step = -slope / curvature
-        if all_tie or min(high - low, abs(step)) <= _NEWTON_TOLERANCE * beta:
+        step = -slope / curvature if curvature > 0 else np.inf
+        if min(high - low, abs(step)) <= _NEWTON_TOLERANCE * beta:
             break
         if low < beta + step < high:
             beta += step

@@ -83,6 +83,13 @@ def test_standardising_ignores_features_that_are_constant_but_for_rounding(selec
     assert not result.differences[-2:].any()
 
 
+@each_selection
+def test_folds_that_each_hold_a_whole_class_leave_nothing_to_calibrate_on(selection):
+    result = crda(X.T, y, folds=y, selection=selection)
+    assert result.temperature == 1
+    assert_array_equal(result.cverr, 1)
+
+
 def test_the_summary():
     labels = np.array(["a", "b", "c"])[y]
     result = crda(TABLE.T, labels, kgrid=5)
