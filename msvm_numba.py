@@ -13,6 +13,21 @@ where h is the Huber hinge.
 >>> fit.predict([[0, 0.5], [2, 6]]).tolist()
 ['a', 'c']
 
+You can stop reading after the section "The paper's method". The rest reaches the same minimum
+faster, by Newton's method where its system is small, and by dual ascent elsewhere.
+
+    In the paper   Here      Shape        Meaning
+    Z              Z         n x (m+1)    [1 X]
+    U              U         K x (K-1)    the simplex's vertices
+    V              V         (m+1) x (K-1)
+    V U'           theta     (m+1) x K    coefficients of the class scores Z theta
+    rho / n        weight    n
+    q              Q         K x n        margins: an object's own score less another class's
+    1 - q          depth
+    kappa + 1      width                  the length of the hinge's curved part
+                   G         K x n        the errors' derivatives in the scores
+    A, B           A, B      n; n x (K-1) the majorizer's coefficients
+
 G. J. J. van den Burg and P. J. F. Groenen, "GenSVM: A Generalized Multiclass
 Support Vector Machine", Journal of Machine Learning Research 17 (2016).
 
@@ -24,16 +39,14 @@ import math
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
-from copy import copy
 from dataclasses import dataclass, field
 from decimal import Decimal
 from functools import cached_property, lru_cache, partial, reduce
-from itertools import count, islice, product, repeat
+from itertools import count, islice
 from numbers import Real
-from operator import imul
 from typing import Any, NamedTuple
 
 import numba
@@ -57,9 +70,11 @@ __all__ = [
     "majorization_coefficients",
     "majorizer",
     "msvm_fit",
+    "msvm_kernel_path",
     "msvm_path",
     "msvm_predict",
     "msvmmaj",
+    "njit_cached",
     "read_array",
     "read_table",
 ]
@@ -67,43 +82,22 @@ __all__ = [
 Array = NDArray[Any]
 Arrays = tuple[Array, ...]
 Matrix = Any  # dense (anything that NumPy reads as a table) or SciPy sparse
-Map = Callable[..., Iterable[Any]]
-Solver = Callable[[Array], Array]
-Iterations = Iterator[tuple[float, bool]]
-Probe = tuple[float, float, float, float]
+Kernel = Callable[[Array, Array], ArrayLike]
+Solve = Callable[[Array], Array]
 
 # Limits
 MAX_CLASSES = 1_000
-MAX_CELLS = 1_000_000_000  # classes x objects, and classes x features
+MAX_CELLS = 100_000_000  # classes x objects, and classes x features
 MAX_IM_FEATURES = 5_000
+MAX_INDEFINITE_OBJECTS = 10_000  # for a kernel that has negative eigenvalues
 MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
 MAX_ITER = {"auto": 10_000, "im": 1_000_000}
 
-# The cores that this process may use. joblib's workers lower it through NUMBA_NUM_THREADS.
-_CORES = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
-
-# Tolerances
+# Each section below opens with its own tuning numbers. These serve them all.
 _ROUNDING = 1e-14  # a relative change below this is noise
-_BREAKDOWN = 1e-6  # a majorization step that raises the loss by this share was not solved
-_RESOLVED = 1e-12  # errors below this share of L come from margins that float64 hardly resolves
-_STIFF = 1e11  # curvature over lambda_, beyond which Woodbury's identity loses too many digits
+_RESOLVED = 1e-12  # float64 hardly tells a margin this close to 1 from 1
 _TINY = 1e-300  # keeps a base or a divisor positive
-
-# Tuning, which decides speed and memory but not the optimum
-_BLOCK_CELLS = 2**19  # the fewest numbers in a block of objects, the unit of work for a thread
-_MIN_TILE, _MAX_TILE = 32, 256  # rows per call to BLAS: worth the call, and within the cache
-_BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
-_PYTHON_COST = 1e6  # Python's part of an iteration, in multiplications
-_MAX_FACTOR = 5_000  # the order of the largest matrix that "auto" factors
-_MAX_DENSIFIED = 5e7  # numbers in the dense copy of sparse data on which dual ascent stalls
-_SMALL_FACTOR = 700  # the order up to which factoring takes no time beside many blocks' work
-_SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
-_WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width, kappa + 1, changes
-_SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
-_THINNING = 16  # objects for each one in the sample that gives tall data its start
-_TRIVIAL = 1 / 3  # a factorization's cost in iterations, below which dual ascent cannot gain
-_PATIENCE = 20  # the most sweeps in which dual ascent must halve its changes
-_OVERRELAXATION = 1.4  # of dual ascent; anything below 2 converges
+_FASTMATH = {"reassoc", "contract", "nsz", "arcp"}  # lets loops vectorise; NaN keeps its meaning
 
 
 # ---- Results ------------------------------------------------------------------------------------
@@ -196,7 +190,7 @@ def msvm_fit(
     seedV : array_like, (m+1, K-1), optional
         The start ``[t; W]``. Zero by default.
     solver : {"auto", "im"}
-        Newton's method, or the paper's far slower iterative majorization.
+        Newton's method or dual ascent, or else the paper's far slower iterative majorization.
     max_iter : int, optional
         Stop with a RuntimeWarning after this many iterations (see `MAX_ITER`).
     n_threads : int, optional
@@ -209,7 +203,7 @@ def msvm_fit(
     MSVMFit
     """
     options = _options(p, kappa, epsilon, solver, max_iter, n_threads, verbose)
-    return _fit(X, y, rho, [lambda_], seedV, options)[0]
+    return _fit(*_read_fit(X, y, rho, [lambda_], seedV, options), options)[0]
 
 
 def msvm_path(X: Matrix, y: ArrayLike, lambdas: ArrayLike, **options: Any) -> list[MSVMFit]:
@@ -227,13 +221,57 @@ def msvm_path(X: Matrix, y: ArrayLike, lambdas: ArrayLike, **options: Any) -> li
     list of MSVMFit
         In the order of `lambdas`.
     """
-    defaults = dict(msvm_fit.__kwdefaults__ or {})
-    del defaults["lambda_"]
-    if unknown := options.keys() - defaults.keys():
-        raise TypeError(f"msvm_path has no option {min(unknown)!r}; it takes {', '.join(defaults)}")
-    options = defaults | options
-    rho, seedV = options.pop("rho"), options.pop("seedV")
-    return _fit(X, y, rho, _vector("lambdas", lambdas).tolist(), seedV, _options(**options))
+    rho, seedV, settings = _path_options("msvm_path", options)
+    lambdas = _vector("lambdas", lambdas).tolist()
+    return _fit(*_read_fit(X, y, rho, lambdas, seedV, settings), settings)
+
+
+def msvm_kernel_path(
+    kernel: Kernel,
+    y: ArrayLike,
+    lambdas: ArrayLike,
+    *,
+    cache_size: float = 1000,
+    definite: bool = False,
+    **options: Any,
+) -> list[MSVMFit]:
+    """Fit one kernel model per penalty, computing only the rows of the kernel that it needs.
+
+    Parameters
+    ----------
+    kernel : callable
+        ``kernel(rows, columns)`` returns that block of the n x n kernel matrix, for two arrays
+        of positions. `columns` is sorted.
+    y, lambdas, **options
+        As for `msvm_path`, with the solver "auto".
+    cache_size : float
+        The megabytes in which to keep kernel values. It changes the time taken, not the fit.
+    definite : bool
+        Promise that the matrix has no negative eigenvalue. Otherwise a sample of it is checked,
+        and if it has any, the fit is to its positive part (see `MAX_INDEFINITE_OBJECTS`).
+
+    Returns
+    -------
+    list of MSVMFit
+        An object's features are its kernel values with the n training objects. So `W` has a row
+        for each of those, which is zero outside `support`.
+
+    Examples
+    --------
+    >>> X = np.array([[0, 0], [1, 1], [0, 1], [1, 0]])
+    >>> def kernel(rows, columns):
+    ...     return (1 + X[rows] @ X[columns].T) ** 2
+    >>> (fit,) = msvm_kernel_path(kernel, ["same", "same", "other", "other"], [1e-3])
+    >>> fit.predict((1 + X @ [0.9, 0.1]) ** 2).tolist()
+    ['other']
+    """
+    rho, seedV, settings = _path_options("msvm_kernel_path", options)
+    if settings.solver != "auto":
+        raise ValueError("A kernel needs solver='auto'")
+    cells = int(_scalar("cache_size", cache_size, lambda x: x > 0, "positive") * 1e6 / 8)
+    n = _labels(y)[1].size
+    task = _task((n, n), y, rho, _vector("lambdas", lambdas).tolist(), seedV)
+    return _fit(task, _kernel_objects(kernel, task, cells, definite), settings)
 
 
 def msvmmaj(
@@ -259,7 +297,7 @@ def msvmmaj(
     mode : str
         "show" prints a line per iteration; anything else prints nothing.
     debug : int
-        If not 0, "im" checks at each iteration that the majorizer touches the loss.
+        If not 0, "im" checks the majorizer at each iteration, as `getUpdate` does.
     X, y, rho, p, kappa, lambda_, epsilon, seedV, solver, max_iter, n_threads
         As for `msvm_fit`.
 
@@ -269,7 +307,7 @@ def msvmmaj(
     t : ndarray, (K-1,)
     """
     options = _options(p, kappa, epsilon, solver, max_iter, n_threads, mode == "show", debug)
-    fit = _fit(X, y, rho, [lambda_], seedV, options)[0]
+    fit = _fit(*_read_fit(X, y, rho, [lambda_], seedV, options), options)[0]
     return fit.W, fit.t
 
 
@@ -347,997 +385,6 @@ def _test_objects(X: Matrix, m: int) -> Matrix:
     return _table("X", X) if sparse.issparse(X) else X
 
 
-# ---- The pieces of the method -------------------------------------------------------------------
-
-
-def fix_labels(y: ArrayLike) -> tuple[Array, int]:
-    """Return the labels renumbered 1..K in sorted order, and K."""
-    classes, codes = _labels(y)
-    return codes + 1, classes.size
-
-
-def categorymat(y: ArrayLike, K: int) -> Array:
-    """Return the n x K mask that is False at each object's own class (`y` is in 1..K)."""
-    K = _count("K", K, 1, MAX_CLASSES)
-    return _positions(y, K)[:, None] != np.arange(K)
-
-
-def SimplexGen(K: int) -> Array:
-    """Return the K x (K-1) vertices of a centred regular simplex with edges of length 1."""
-    return _simplex(_count("K", K, 1, MAX_CLASSES)).copy()
-
-
-@lru_cache(maxsize=4)
-def _simplex(K: int) -> Array:
-    vertex, axis = np.arange(K)[:, None], np.arange(1.0, K)
-    return (axis * (vertex == axis) - (vertex < axis)) / np.sqrt(2 * axis * (axis + 1))
-
-
-def huber_hinge(q: ArrayLike, kappa: float) -> Any:
-    """Return h(q), for a number or an array of margins.
-
-    The hinge is 0 above 1, ``(1 - q)^2 / (2 (kappa + 1))`` from ``-kappa`` to 1,
-    and ``1 - q - (kappa + 1) / 2`` below.
-    """
-    q = _numbers("q", q)
-    h = np.empty(q.shape)
-    _fill_hinge(q.astype(float).ravel(), _shape(1.0, kappa)[1], h.reshape(-1))
-    return h[()]
-
-
-def majorization_coefficients(q: ArrayLike, p: float, kappa: float) -> tuple[Any, Any, Any]:
-    """Return a, b, c with ``h(x)^p <= a x^2 - 2 b x + c`` for all x, and equality at x = q.
-
-    Each has the shape of `q`, a number or an array.
-    """
-    q = _numbers("q", q)
-    abc = np.empty((3, *q.shape))
-    _fill_coefficients(q.astype(float).ravel(), *_shape(p, kappa), abc.reshape(3, -1))
-    return abc[0], abc[1], abc[2]
-
-
-def getLoss(
-    Z: Matrix,
-    y: ArrayLike,
-    rho: ArrayLike | None,
-    p: float,
-    kappa: float,
-    lambda_: float,
-    UU: object,
-    R: object,
-    V: ArrayLike,
-) -> float:
-    """Return the loss L(V).
-
-    Parameters
-    ----------
-    Z : array_like or sparse matrix, (n, m+1)
-        ``[1 X]``.
-    y : array_like, (n,)
-        Labels in 1..K, as from `fix_labels`.
-    rho, p, kappa, lambda_
-        As for `msvm_fit`.
-    UU, R
-        Not used, since they follow from `y`. They may be None.
-    V : array_like, (m+1, K-1)
-        ``[t; W]``.
-    """
-    Z, y, weight, V = _step_data(Z, y, rho, V)
-    (p, kappa), lambda_, K = _shape(p, kappa), _penalty(lambda_), V.shape[1] + 1
-    block = (
-        _SparseBlock(Z[:, 1:], y, weight, K)
-        if sparse.issparse(Z)
-        else _Block(np.require(Z, float, ("C", "A", "W")), y, weight, K)
-    )
-    return _total(block.place(V @ _simplex(K).T, p, kappa)[0], lambda_, V)
-
-
-def getUpdate(
-    Z: Matrix,
-    y: ArrayLike,
-    rho: ArrayLike | None,
-    p: float,
-    kappa: float,
-    lambda_: float,
-    UU: object,
-    R: object,
-    V: ArrayLike,
-    debug: int = 0,
-) -> tuple[Array, float]:
-    """Make one step of iterative majorization.
-
-    Parameters
-    ----------
-    Z, y, rho, p, kappa, lambda_, UU, R, V
-        As for `getLoss`.
-    debug : int
-        If not 0, warn unless the majorizer touches the loss at `V`.
-
-    Returns
-    -------
-    newV : ndarray, (m+1, K-1)
-        The minimiser of ``majorizer(..., Vbar=V)``.
-    oldL : float
-        With `debug`, the majorizer's value at `V`; otherwise 0.0.
-    """
-    Z, y, weight, V = _step_data(Z, y, rho, V)
-    _check_im_size(len(V) - 1)
-    loss = _placed(Z, y, weight, V, *_shape(p, kappa), _penalty(lambda_))
-    oldL = _total(loss.errors, loss.lambda_, V)
-    if debug:
-        loss.check_touching()
-    newV = loss.design.to_V(loss.theta + loss.majorization_step())
-    _total(0.0, loss.lambda_, newV)  # refuses a step that overflowed
-    return newV, oldL if debug else 0.0
-
-
-def majorizer(
-    Z: Matrix,
-    y: ArrayLike,
-    rho: ArrayLike | None,
-    p: float,
-    kappa: float,
-    lambda_: float,
-    V: ArrayLike,
-    Vbar: ArrayLike,
-) -> float:
-    """Return g(V, Vbar), the quadratic in `V` that lies above L and touches it at `Vbar`.
-
-    The arguments are as for `getLoss`; `Vbar` has the shape of `V`.
-    """
-    Z, y, weight, Vbar = _step_data(Z, y, rho, Vbar, name="Vbar")
-    V = _coefficients("V", V, *Vbar.shape)
-    loss = _placed(Z, y, weight, Vbar, *_shape(p, kappa), _penalty(lambda_))
-    step = loss.design.to_theta(V - Vbar)
-
-    def rise(block: _Block) -> float:
-        """The paper's quadratic, expanded about Vbar, where its terms do not cancel."""
-        A, move = block.majorizer_weights(loss.p, loss.kappa), block.Z @ step
-        return _dot(block.G.T + 2 * A[:, None] * move, move)
-
-    return _total(loss.errors + loss.sum(rise), loss.lambda_, V)
-
-
-def _placed(Z: Matrix, y: Array, weight: Array, V: Array, *model: float) -> "_Loss":
-    """Evaluate the loss at V, for the model (p, kappa, lambda_).
-
-    The majorizer jumps at the hinge's knots, so all who use it must round the margins alike.
-    """
-    loss = _Loss(_Design(Z[:, 1:], y, weight, V.shape[1] + 1), *model)
-    loss.place(loss.design.to_theta(V))
-    return loss
-
-
-# ---- The driver ---------------------------------------------------------------------------------
-#
-# From here on the unknown is theta = V U', the (m+1) x K coefficients of the class scores. A margin
-# is then the difference of two scores, and |W|^2 = 2 |theta[1:]|^2.
-
-
-class _Options(NamedTuple):
-    p: float
-    kappa: float
-    epsilon: float
-    solver: str
-    max_iter: int
-    n_threads: int
-    verbose: bool
-    debug: bool
-
-
-def _fit(
-    X: Matrix, y: Any, rho: Any, lambdas: list[float], seedV: Any, options: _Options
-) -> list[MSVMFit]:
-    """Check the data, prepare it once, and solve from the largest penalty to the smallest."""
-    lambdas = [_penalty(lambda_) for lambda_ in lambdas]
-    X, names = read_table(X, y=y, rho=rho)
-    classes, y = _labels(y)
-    weight = _weights("X", X, y, rho)
-    K = classes.size
-    if K < 2:
-        raise ValueError(f"y has only one class ({classes[0]}); at least two are needed")
-    if options.solver == "im":
-        _check_im_size(X.shape[1])
-    if max(X.shape) * K > MAX_CELLS:
-        raise ValueError(
-            f"X has shape {X.shape} and y has {K} classes, but the limit for classes times the "
-            f"longer side of X is {MAX_CELLS:,}; use fewer of either"
-        )
-    shape = (X.shape[1] + 1, K - 1)
-    V = np.zeros(shape) if _absent(seedV) else _coefficients("seedV", seedV, *shape)
-
-    # Our threads would only get in the way of BLAS's, which start when a tile is large.
-    serial_blas = _MIN_TILE * X.shape[1] * K <= _BLAS_SERIAL
-    threaded = options.n_threads > 1 and serial_blas and _block_count(X, K) > 2
-    fits = {}
-    with ThreadPoolExecutor(options.n_threads) if threaded else nullcontext() as pool:
-        design = _Design(X, y, weight, K, pool.map if pool else map)
-        for lambda_ in sorted(set(lambdas), reverse=True):
-            loss = _Loss(design, options.p, options.kappa, lambda_)
-            V, history, converged = _solve(loss, V, options)
-            design, n_iter = loss.design, len(history) - 1
-            outcome = history[-1], n_iter, converged, np.array(history)
-            fits[lambda_] = MSVMFit(V[1:], V[0], classes, *outcome, design.support(), names)
-    return [fits[lambda_] for lambda_ in lambdas]
-
-
-def _solve(loss: "_Loss", V: Array, options: _Options) -> tuple[Array, list[float], bool]:
-    """Run a solver from V. Return the best point it met, the history, and whether it converged."""
-    design, best = loss.design, loss.design.to_theta(V)
-    loss.place(start := best)
-    history, converged = [_total(loss.errors, loss.lambda_, V)], False
-    iterations = (_majorization if options.solver == "im" else _auto)(loss, options)
-    for index, (value, converged) in zip(range(options.max_iter), iterations, strict=False):
-        previous = history[-1]
-        if value <= previous * (1 + _ROUNDING):  # a gain lost in rounding still sharpens W
-            design, best = loss.design, loss.theta
-        history.append(min(previous, value))
-        if options.verbose:
-            drop = (previous - history[-1]) / (history[-1] + _TINY)
-            print(f"{index} {history[-1]:.16f} {previous:.16f} {drop:.16f}")
-        if converged:
-            break
-    else:
-        remedy = "scale the features, or raise lambda_ or kappa"
-        if len(history) > options.max_iter:
-            remedy = f"it reached max_iter={options.max_iter}. Raise max_iter, {remedy}"
-        message = f"The fit did not converge at lambda_={loss.lambda_:g}; {remedy}."
-        warnings.warn(message, RuntimeWarning, stacklevel=4)
-    if best is not loss.theta:
-        loss.design = design
-        loss.place(best)
-    return V if best is start else design.to_V(best), history, bool(converged)
-
-
-# ---- The solvers --------------------------------------------------------------------------------
-#
-# Each moves a `_Loss`, and yields after every iteration the value of L and whether it is done.
-
-
-def _majorization(loss: "_Loss", options: _Options) -> Iterations:
-    """Iterative majorization, with the paper's step doubling after 51 plain steps."""
-    for index in count():
-        if options.debug:
-            loss.check_touching()
-        previous = loss.value
-        loss.place(loss.theta + (2 if index > 50 else 1) * loss.majorization_step())
-        if not loss.value <= previous * (1 + _BREAKDOWN):
-            return
-        yield loss.value, previous - loss.value <= options.epsilon * loss.value
-
-
-def _auto(loss: "_Loss", options: _Options) -> Iterations:
-    """The fast way to the optimum."""
-    tolerance = max(30 * options.epsilon, _ROUNDING)
-    blocks, zero = loss.design.blocks, np.zeros(loss.theta.shape)
-    if not any(np.count_nonzero(block.y - blocks[0].y[0]) for block in blocks):
-        zero[0, blocks[0].y[0]] = 2  # one class has all the weight, so an intercept makes L zero
-        yield loss.place(zero), True
-    start, value = loss.theta, loss.value
-    if start.any() and loss.place(zero) > value:  # a start may be worse than none
-        loss.place(start)
-    yield from _descend(loss, tolerance)
-    if loss.kappa != options.kappa or not loss.resolved():
-        yield _hard_margin(loss, options.kappa, tolerance)
-
-
-def _descend(loss: "_Loss", tolerance: float) -> Iterations:
-    """Newton's method, led by dual ascent on sparse or wide data, and by a sample on tall data."""
-    design, start, value = loss.design, loss.theta, loss.value
-    suits = _suits_ascent(design.n, len(start) - 1, design.dense)
-    if suits and loss.factor_costs(1.0)[0] > _TRIVIAL:
-        yield from _dual_ascent(loss, tolerance)
-        # An ascent that stopped far from the optimum is a worse start than none.
-        far = loss.factorable() and loss.value > 1e-5 * value
-        if not loss.value <= value or (far and loss.excess(loss.gradient(), 1) > 1):
-            loss.place(start)
-        if not design.dense and not loss.factorable() and (dense := design.densified()):
-            loss.design = dense  # where Newton's method has a smaller system, or a better estimate
-            loss.place(dense.to_theta(design.to_V(loss.theta)))
-    elif design.threadable and design.n > 100 * start.size and not start.any():
-        loss.place(_rough_start(loss))
-        if not loss.value <= value:
-            loss.place(start)
-    yield from _newton(loss, tolerance)
-
-
-def _hard_margin(loss: "_Loss", kappa: float, tolerance: float) -> tuple[float, bool]:
-    """Finish a fit whose margins fall short of 1 by less than float64 can tell.
-
-    A wider hinge lies below the true one, so its least loss is a lower bound. Once it is just
-    wide enough to resolve, stretching its minimiser until no error is left all but meets that.
-    """
-    before, done = loss.value_with(kappa), False
-    # Where a margin's pull balances the penalty, it falls short by about this much per unit width.
-    shortfall = loss.penalty / loss.design.blocks[0].weight.mean() / (loss.curved + 1) + _TINY
-    width = max(kappa + 1, _RESOLVED / shortfall)
-    for _ in range(8):
-        width *= _WIDEN
-        loss.smooth(width - 1)
-        done = _converges(_descend(loss, max(tolerance / 4, 1e-10)), 1000)
-        if done and loss.errors > 10 * _RESOLVED * loss.value:
-            break
-    bound, loss.kappa = loss.value, kappa
-    value = loss.place(loss.theta / max(0.5, min(block.Q.min() for block in loss.design.blocks)))
-    limit = 4e3 * _RESOLVED  # what stretching costs, if the deepest margin is 20 times the mean
-    return value, done and min(value, before) <= bound * (1 + max(tolerance / 2, limit))
-
-
-def _dual_ascent(loss: "_Loss", tolerance: float) -> Iterations:
-    """Sweep over the objects, solving for one at a time, for as long as that goes well.
-
-    At the optimum, theta[1:] = -X' G / (4 lambda) and the columns of G sum to zero, where G holds
-    the derivatives of the errors in the scores. Sweeps keep the first condition true, and the
-    method of multipliers brings about the second, with the intercept as the multiplier.
-    """
-    (block,), (M, K), n = loss.design.blocks, loss.theta.shape, loss.design.n
-    Z, rate = block.rows, 1 / (4 * loss.lambda_)
-    rows: tuple[Any, Any]
-    # Each layout of W makes the kernel's inner loop a long one. Unsigned indices are faster.
-    if block.dense:
-        rows, W = (Z, None), np.zeros((K, M))
-    else:
-        csr = Z.indptr.astype(np.uint64), Z.indices.view(f"u{Z.indices.itemsize}"), Z.data
-        rows, W = (None, csr), np.zeros((M, K))
-    # The intercept gets 1 / sqrt(n) of a typical object's response: enough to settle in a few
-    # sweeps, too little to slow the rest.
-    response = rate * loss.design.spread + (loss.kappa + 1) / float(block.weight.mean())
-    model = loss.p, loss.kappa, rate, 1.5 * response / math.sqrt(n)
-    t, state = np.zeros(K), np.zeros((n, 3, K))
-    sweep = partial(_sweep, *rows, block.y, block.weight, model, (t, W, state, np.empty((4, K))))
-    shuffle = np.random.default_rng(0).permutation
-    target, record, idle = tolerance * loss.value / 4, math.inf, 0
-    patience = _patience(loss, 0)
-    while idle < patience:
-        change = sweep(shuffle(n))
-        record, idle = (change, 0) if change < record / 2 else (record, idle + 1)
-        if not change < math.inf:
-            return
-        if idle and block.dense:
-            patience = _patience(loss, int(np.count_nonzero(state[:, 1])))
-        if change > target and idle < patience:
-            support = np.flatnonzero(state[np.arange(n), 0, block.y])
-            for _ in range(3 if support.size < 0.7 * n else 0):  # the others will hardly move
-                sweep(shuffle(support))
-        else:
-            theta = (W.T if block.dense else W).copy()
-            theta[0] = t
-            loss.place(theta)
-            loss.refit_intercept(tolerance / 4)
-            excess = loss.excess(loss.gradient(), tolerance)
-            yield loss.value, excess <= 1
-            target = change / (2 * excess)  # the excess falls in step with the changes
-
-
-def _converges(iterations: Iterations, most: int) -> bool:
-    """Run a solver for at most so many iterations, and tell whether it finished."""
-    return any(done for _, done in islice(iterations, most))
-
-
-def _rough_start(loss: "_Loss") -> Array:
-    """Return a point near the optimum for a sample of the objects."""
-    rough = _Loss(loss.design.thinned(), loss.p, loss.kappa, loss.lambda_)
-    rough.place(loss.theta)
-    _converges(_newton(rough, 0.01), 8)
-    return rough.theta
-
-
-def _suits_ascent(n: int, m: int, dense: bool) -> bool:
-    """Tell whether there are enough features, or zeros, for dual ascent to gain."""
-    return not dense or 4 * (m + 1) >= n
-
-
-def _patience(loss: "_Loss", curved: int) -> float:
-    """Say in how many sweeps dual ascent must halve its changes, or give way to Newton's method.
-
-    Sweeps crawl if the features are much correlated. Newton's method does not, but unless the
-    curved margins outnumber the coefficients, it needs many factorizations.
-    """
-    M, K = loss.theta.shape
-    sweeps_per_factor = (M * (K - 1)) ** 3 / (28 * K * loss.design.cells + 1)
-    return min(_PATIENCE, 1.5 + (curved <= M * K) * sweeps_per_factor / 20)
-
-
-def _newton(loss: "_Loss", tolerance: float) -> Iterations:
-    """Descend along Newton directions, on a hinge that is first widened and then narrowed.
-
-    A sharp hinge, like a tiny penalty, leaves few margins on the curved part, so the Hessian
-    foresees little and steps are short. A wider hinge is easier, and its minimiser is a good
-    start for a narrower one. A width is done with when the predicted gain is a tenth of what the
-    widening itself hides.
-
-    `idle` counts the iterations since the last progress. A few call for the true Hessian or the
-    next width, and many end the search: far more without the true Hessian, as progress is slower.
-    """
-    kappa, narrowed, idle, record = loss.kappa, False, 0, math.inf
-    if not loss.theta.any() and kappa <= 0:
-        loss.smooth(0.01)  # margins start at 0, which must lie on the curved part
-    inverse, gradient = _InverseHessian(loss), loss.gradient()
-    while idle < (8 if inverse.exact else 200):
-        previous, curved = loss.value, loss.curved
-        width, final = loss.kappa + 1, loss.kappa == kappa
-        direction = inverse.times(-gradient)
-        gain = -_dot(gradient, direction)
-        step = loss.line_search(direction, gain) if 0 < gain < math.inf else 0.0
-        value = loss.value if final else loss.value_with(kappa)
-        # A step that only brings another margin onto the curved part is not idle.
-        idle = 0 if loss.value < previous * (1 - _ROUNDING) else idle + int(loss.curved <= curved)
-
-        if not narrowed and inverse.exact and 0 < step < _SHORT and gain > loss.errors / 100:
-            loss.smooth(min(_WIDEN * width, MAX_MAGNITUDE) - 1)
-        elif not final and (idle > 3 or gain <= min(loss.errors, value - loss.value) / 10):
-            if 0 < loss.errors < 2 * _NARROW * _RESOLVED * loss.value:
-                return  # a narrower hinge could not be resolved
-            loss.smooth(max(kappa, width / _NARROW - 1))
-            narrowed, idle = True, 0
-        before, gradient = gradient, loss.gradient()
-        if loss.kappa + 1 == width:
-            inverse.learn(step, direction, gradient - before, idle)
-        else:
-            inverse.pairs.clear()
-        excess = loss.excess(gradient, tolerance) if final else math.inf
-        if excess < record / 2:  # the gradient can still fall when the loss no longer shows it
-            record, idle = excess, 0
-        yield value, excess <= 1
-
-    # Rounding in the gradient can keep its bound from ever being met. Then trust Newton's step.
-    yield value, inverse.exact and loss.resolved() and abs(gain) <= tolerance * value
-
-
-class _InverseHessian:
-    """An estimate of the inverse Hessian: a factored matrix, corrected by L-BFGS.
-
-    The first matrix treats all classes alike and is cheap. The true Hessian replaces it, and is
-    renewed, whenever the iterations made since have cost as much as factoring it does: whole, or
-    by its curved margins if that is cheaper. On tall data it is built from a share of the objects,
-    which doubles each time.
-    """
-
-    def __init__(self, loss: "_Loss") -> None:
-        self.loss = loss
-        self.solve: Solver | None = None
-        self.pairs: deque[tuple[Array, Array, float]] = deque(maxlen=6)
-        self.sample = _SAMPLE  # curved margins per unknown in the next Hessian
-        self.exact = False  # whether the last product was with the true Hessian's inverse
-        self.paid = 0.0  # the share of a factorization's cost
-
-    def learn(self, step: float, direction: Array, change: Array, idle: int) -> None:
-        """Take in how the gradient changed. Steps that are short or idle hasten a renewal."""
-        self.paid += 0.4 * (step < _SHORT) + (idle > 2)
-        if (curvature := step * _dot(direction, change)) > 0:
-            self.pairs.append((step * direction, change, curvature))
-
-    def times(self, vector: Array) -> Array:
-        """Multiply by `vector`, which is overwritten."""
-        loss = self.loss
-        share = min(1.0, self.sample * vector.size / (loss.curved + 1))
-        whole, margins = loss.factor_costs(share)
-        self.paid += 1 / min(whole, margins)
-        renew = self.paid >= 1 and min(whole, margins) < math.inf
-        self.exact = renew and (share == 1 or margins < whole)
-        if renew or self.solve is None:
-            ridge = np.full(len(vector), 4 * loss.lambda_)
-            # The intercept may meet no curvature at all. This bounds its step, and fades out.
-            ridge[0] = math.sqrt(_dot(vector[0], vector[0])) / 100 + 1e-10 * loss.value + _TINY
-            self.paid, self.solve = 0.0, None  # frees the old factor
-            self.pairs.clear()
-            if renew and whole <= margins:
-                self.solve = loss.factor_hessian(ridge, share)
-                self.sample *= 2 if share < 1 else 1
-                return self.solve(vector)
-            self.solve = loss.factor_margins(ridge) if renew else loss.factor_average(ridge)
-        weights = []
-        for step, change, curvature in reversed(self.pairs):
-            weights.append(_dot(step, vector) / curvature)
-            _add(vector, -weights[-1], change)
-        vector = self.solve(vector)
-        for step, change, curvature in self.pairs:
-            _add(vector, weights.pop() - _dot(change, vector) / curvature, step)
-        # Each row of theta sums to zero, and no later step would undo a drift from that.
-        vector -= vector.sum(axis=1, keepdims=True) / vector.shape[1]
-        return vector
-
-
-# ---- The loss and its derivatives ---------------------------------------------------------------
-
-
-class _Loss:
-    """L at a current point `theta`, summed over the blocks of a design.
-
-    Its `value` is `errors` plus `penalty`; `curved` counts the margins that have curvature.
-    """
-
-    def __init__(self, design: "_Design", p: float, kappa: float, lambda_: float) -> None:
-        self.design, self.p, self.kappa, self.lambda_ = design, p, kappa, lambda_
-        self.peak = 0.0  # the largest penalty from which steps have carried the margins here
-
-    def sum(self, task: Callable[..., Any], *arguments: Any) -> Any:
-        """Add up a task's results in block order, so that threads cannot change the sum."""
-        blocks = self.design.blocks
-        if len(blocks) == 1:
-            return task(blocks[0], *arguments)
-        return reduce(np.add, self.design.each(task, blocks, *map(repeat, arguments)))
-
-    def resolved(self) -> bool:
-        """Tell whether the errors are more than rounding beside the penalty."""
-        return self.errors > _RESOLVED * self.value
-
-    def factorable(self) -> bool:
-        return self.theta.size - len(self.theta) <= _MAX_FACTOR
-
-    def record(self, theta: Array, probed: Probe) -> float:
-        self.theta, self.errors, self.curved = theta, float(probed[0]), probed[3]
-        self.shrinkage = 4 * self.lambda_ * theta  # the penalty's gradient
-        self.shrinkage[0] = 0
-        self.penalty = _dot(self.shrinkage, theta) / 2
-        self.value = self.errors + self.penalty
-        return self.value
-
-    def place(self, theta: Array) -> float:
-        """Go to `theta`, and return the loss there."""
-        self.peak = 0.0
-        return self.record(theta, self.sum(_Block.place, theta, self.p, self.kappa))
-
-    def smooth(self, kappa: float) -> None:
-        """Change the hinge, staying at the same point."""
-        self.kappa = kappa
-        if self.errors < 1e-6 * self.value:  # such errors feel the rounding that steps add to Q
-            self.place(self.theta)
-        else:
-            self.record(self.theta, self.sum(_Block.probe, 0.0, self.p, kappa))
-
-    def value_with(self, kappa: float) -> float:
-        """Return the loss at this point for another hinge."""
-        return self.penalty + float(self.sum(_Block.probe, 0.0, self.p, kappa, False)[0])
-
-    def gradient(self) -> Array:
-        return self.sum(lambda block: block.gradient()) + self.shrinkage
-
-    def excess(self, gradient: Array, tolerance: float) -> float:
-        """Overestimate the relative distance to the least loss, in units of `tolerance`.
-
-        The penalty makes L strongly convex in W, which gives a true bound. The intercept has no
-        penalty, but can only move as far as W's scores do, unless the errors are flat in it. For
-        that case its slope must not matter over a few widths of the hinge; above 1 this is
-        squared, to fall in step with the rest.
-        """
-        size, of_t = self.value + _TINY, _dot(gradient[0], gradient[0])
-        slope = math.sqrt(_dot(gradient[1:], gradient[1:])) + math.sqrt(self.design.spread * of_t)
-        flat = math.sqrt(of_t) / size * (4 + self.kappa) / min(tolerance, 1e-6)
-        flat *= min(1, 1e4 * self.errors / size)  # the smaller the errors, the noisier their slope
-        return slope * slope / (8 * self.lambda_) / size / tolerance + flat * max(1, flat)
-
-    def refit_intercept(self, tolerance: float) -> None:
-        """Make a few Newton steps in the intercept alone, which need no product with X."""
-        inner = _Loss(self.design.without_features(), self.p, self.kappa, self.lambda_)
-        inner.record(self.theta[:1], (self.errors, 0.0, 0.0, self.curved))
-        _converges(_newton(inner, tolerance), 5)
-        self.theta[0] = inner.theta[0]
-        self.smooth(self.kappa)
-
-    def line_search(self, direction: Array, gain: float) -> float:
-        """Move roughly to the least loss along `direction`, on which L starts at slope `-gain`."""
-        cross = _dot(self.shrinkage, direction)
-        square = 4 * self.lambda_ * _dot(direction[1:], direction[1:])
-        low, step, high = 0.0, 1.0, math.inf
-        probed = self.sum(_Block.aim, direction, self.p, self.kappa)
-        for _ in range(60):
-            errors, slope, bend, _ = map(float, probed)
-            value = errors + self.penalty + step * (cross + step * square / 2)
-            slope, bend = slope + cross + step * square, bend + square
-            flat = abs(slope) <= 0.3 * gain and value <= self.value * (1 + _ROUNDING)
-            low, high = (step, high) if slope < 0 else (low, step)
-            if flat or high - low < _ROUNDING * low:
-                break
-            step = step - slope / bend if bend > 0 else math.inf
-            if not low < step < min(high, 10 * low or 1):  # Newton's guess left the bracket
-                step = 4 * low if high == math.inf else math.sqrt(low * high) or high / 8
-            probed = self.sum(_Block.probe, step, self.p, self.kappa)
-        list(self.design.each(_Block.advance, self.design.blocks, repeat(step)))
-        self.peak = max(self.peak, self.penalty)
-        self.record(self.theta + step * direction, probed)
-        if self.penalty < 1e-4 * self.peak:  # the margins still hold a far larger point's rounding
-            self.place(self.theta)
-        return step
-
-    def factor_costs(self, share: float) -> tuple[float, float]:
-        """Estimate the costs of `factor_hessian` and `factor_margins`, in iterations.
-
-        Work is counted in multiplications by BLAS, with the rest converted by measurement.
-        """
-        (M, K), design, curved = self.theta.shape, self.design, float(self.curved)
-        n, order = design.n, M * (K - 1)
-        solving = 2 * min(order**2, 2 * curved**2) * self.factorable()
-        iteration = _PYTHON_COST + K * (2 * design.cells + 80 * n) + solving
-        pairs = share * curved * (1 if self.p == 1 else 1 + curved / n / 2)
-        scans = 20 * n + 4 * K * K * min(share * n, curved)
-        whole = order**3 / 7 + pairs * M * (M + 20) + scans if self.factorable() else math.inf
-        margins = _PYTHON_COST + 30 * n * K + curved**2 * (curved / 7 + M / 2 + 2 * K + 30)
-        if not (
-            margins < whole
-            and curved <= _MAX_FACTOR
-            and design.dense
-            and 0 < K * design.spread * self.sum(lambda b: b.work[2].sum()) < _STIFF * self.lambda_
-        ):
-            margins = math.inf
-        return whole / iteration, margins / iteration
-
-    def factor(self, build: Callable[[], Array], ridge: Array | float | None = None) -> Solver:
-        """Return a solver for `build() + diag(ridge)`, of which the upper triangle is read."""
-        # LAPACK would wake BLAS's threads, which then spin on the cores that ours need.
-        quiet = self.design.threadable
-        for lift in 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0:  # rounding can make the matrix indefinite
-            matrix = build()
-            diagonal = matrix.ravel()[:: len(matrix) + 1]
-            if ridge is not None:
-                diagonal += ridge
-            if lift:
-                diagonal *= 1 + lift
-            if quiet and len(matrix) <= _SMALL_FACTOR:
-                L, failed = matrix.T, _cholesky(matrix)
-            else:
-                L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
-            if not failed:
-                break
-
-        def solve_one(b: Array) -> Array:  # several times faster than dpotrs
-            return blas.dtrsv(L, blas.dtrsv(L, b, lower=True), lower=True, trans=1)
-
-        def solve(b: Array) -> Array:
-            x = np.transpose([*map(solve_one, b.T)]) if quiet else lapack.dpotrs(L, b, True)[0]
-            return np.ascontiguousarray(x)
-
-        return lambda b: solve_one(b) if b.ndim == 1 else solve(b)
-
-    def factor_hessian(self, ridge: Array, share: float) -> Solver:
-        """Return a solver for the Hessian. Scores matter up to a shift, so the last is held."""
-        M, K = self.theta.shape
-        # The penalty falls on the scores less their mean, and thus evenly on the pairs of classes.
-        each = ridge / (K * len(self.design.blocks))
-        solve = self.factor(partial(self.sum, _Block.hessian, share, self.p, self.kappa, each))
-        return lambda b: solve(b.T[:-1].ravel()).reshape(K - 1, M).T.dot(_centring(K))
-
-    def factor_margins(self, ridge: Array) -> Solver:
-        """Return a solver for the Hessian by Woodbury's identity: one unknown per curved margin."""
-        roots = (block.hessian_root(self.p, self.kappa) for block in self.design.blocks)
-        X, E = map(np.concatenate, zip(*roots, strict=True))
-        gram = partial(blas.dsyrk, 1.0, trans=True, lower=True)
-        solve = self.factor(lambda: imul(gram(X.T), gram(E.T)).T, ridge[1])
-        # The intercept has next to no ridge, so it is eliminated on its own.
-        response = ridge[1] * solve(E)
-        schur = blas.dgemm(1.0, E, response, trans_a=True)
-        solve_t = self.factor(lambda: np.add(schur, schur.trace(), order="C"), ridge[0])
-
-        def solver(b: Array) -> Array:
-            w = solve(np.einsum("ck,ck->c", blas.dgemm(1.0, X.T, b[1:], trans_a=True), E))
-            t = solve_t(b[0] - np.einsum("c,ck->k", w, E))
-            w += np.einsum("ck,k->c", response, t)
-            return np.vstack([t, (b[1:] - blas.dgemm(1.0, X.T, w[:, None] * E)) / ridge[1]]).copy()
-
-        return solver
-
-    def factor_average(self, ridge: Array) -> Solver:
-        """Return a solver for the Hessian's mean over classes, or if too large, its diagonal."""
-        M = len(self.theta)
-        if self.design.dense and M <= _MAX_FACTOR:
-            share = min(1.0, _SAMPLE * M / self.design.n)
-            return self.factor(partial(self.sum, _Block.mean_hessian, share), ridge)
-        diagonal = self.sum(lambda b: (b.Z * b.Z).T @ b.work[2])
-        return partial(np.multiply, 1 / (diagonal + ridge)[:, None])
-
-    def majorization_step(self) -> Array:
-        """Return the step to the minimum of the majorizer, which shares the loss's gradient."""
-        ridge = np.full(len(self.theta), self.lambda_)
-        ridge[0] = 0
-
-        def ZAZ(block: _Block) -> Array:
-            return block.gram(np.arange(block.y.size), block.majorizer_weights(self.p, self.kappa))
-
-        return self.factor(partial(self.sum, ZAZ), ridge)(self.gradient() / -4)
-
-    def check_touching(self) -> None:
-        """Warn unless the quadratic of each margin touches its error, as the majorizer needs."""
-        for block, p in product(self.design.blocks, {1.0, self.p}):
-            a, b, c = majorization_coefficients(block.Q, p, self.kappa)
-            terms = a * block.Q**2, -2 * b * block.Q, c, -(huber_hinge(block.Q, self.kappa) ** p)
-            if (np.abs(np.sum(terms, axis=0)) > 1e-12 * np.abs(terms).sum(axis=0)).any():
-                warnings.warn("The majorizer does not touch the loss", RuntimeWarning, stacklevel=3)
-
-
-def _dot(a: Array, b: Array) -> float:
-    return blas.ddot(a.ravel(), b.ravel()) if a.size else 0.0
-
-
-@lru_cache(maxsize=4)
-def _centring(K: int) -> Array:
-    """Return the matrix that appends a last score of 0 and subtracts the mean."""
-    return np.eye(K - 1, K) - 1 / K
-
-
-def _total(errors: float, lambda_: float, V: Array) -> float:
-    """Add the penalty on V to a sum of errors."""
-    loss = float(errors) + lambda_ * _dot(V[1:], V[1:])
-    if not math.isfinite(loss):
-        raise ValueError("The loss overflows at this V or seedV; rescale it, X, rho or lambda_")
-    return loss
-
-
-# ---- The data, in blocks ------------------------------------------------------------------------
-
-
-class _Block:
-    """Some objects (rows of Z = [1 X], class positions y, weights rho / n) and their state.
-
-    The state is 3 K + 3 rows, so that kernels run along the objects. `Q` holds the margins (1 at
-    an object's own class, which thus adds no error) and `dQ` their rates along a search direction.
-    `_probe` fills in `G` and `work`, and must follow `margins`, which overwrites `work`.
-    """
-
-    dense = True
-
-    def __init__(self, rows: Matrix, y: Array, weight: Array, K: int, state: Any = None) -> None:
-        self.rows, self.y, self.weight, self.K = rows, y, weight, K
-        self.M = rows.shape[1] + (not self.dense)
-        self.state = state = np.zeros((3 * K + 3, y.size)) if state is None else state
-        self.Q, self.G, self.work = state[:K], state[K : 2 * K], state[2 * K : -K]
-        self.dQ, self.tile = state[-K:], np.empty((K, _tile(self.M * K, y.size)))
-
-    @property
-    def Z(self) -> Matrix:
-        return self.rows
-
-    def squares(self) -> float:
-        """Return the sum of the features' squares, without waking BLAS's threads."""
-        return max(0.0, float(np.einsum("ij,ij->", self.rows, self.rows)) - self.y.size)
-
-    def margins(self, theta: Array, own: float, out: Array) -> None:
-        _dense_margins(self.rows, theta, self.y, own, out, self.tile, self.work)
-
-    def probe(self, step: float, p: float, kappa: float, keep: bool = True) -> Probe:
-        G, work = (
-            (self.G, self.work) if keep else (np.empty(self.G.shape), np.empty(self.work.shape))
-        )
-        out, norm = (G, work, np.zeros((5, self.y.size))), None if p == 1 else p
-        return _probe(self.Q, self.dQ, step, self.y, self.weight, norm, kappa, out)
-
-    def place(self, theta: Array, p: float, kappa: float) -> Probe:
-        self.margins(theta, 1.0, self.Q)
-        return self.probe(0.0, p, kappa)
-
-    def aim(self, direction: Array, p: float, kappa: float) -> Probe:
-        self.margins(direction, 0.0, self.dQ)
-        return self.probe(1.0, p, kappa)
-
-    def advance(self, step: float) -> None:
-        _add(self.Q, step, self.dQ)
-
-    def gradient(self) -> Array:
-        total = np.zeros((self.M, self.K))
-        _dense_gradient(self.rows, self.G, total, np.empty(total.shape), self.tile)
-        return total
-
-    def gram(self, picked: Array, weight: Array) -> Array:
-        """Return the sum of weight * z z' over some objects."""
-        return _gram(self.rows, picked, weight, self.gram_space())
-
-    def gram_space(self) -> Arrays:
-        M = self.M
-        return np.empty((2, M, M)), np.empty((2, _tile(M * M, self.y.size), M))
-
-    def dense_parts(self, picked: Array) -> Iterable[Arrays]:
-        """Give some objects in parts: dense rows, and the objects' positions there and here."""
-        return [(self.rows, picked, picked)]
-
-    def hessian(self, share: float, p: float, kappa: float, ridge: Array) -> Array:
-        """Return the Hessian for all classes but the last, with `ridge` added for each pair."""
-        H = np.zeros((self.K - 1, self.M) * 2)
-        for Z, there, here in self.dense_parts(self.curved(share)):
-            state, work = self.state[: -self.K].take(here, 1), (here.copy(), self.gram_space())
-            _add_hessian(Z, there, self.y[here], state, (p, kappa, share), ridge, H, *work)
-            ridge = np.zeros(self.M)
-        return H.reshape((self.K - 1) * self.M, -1)
-
-    def hessian_root(self, p: float, kappa: float) -> tuple[Array, Array]:
-        """Return rows x and e, a pair per curved margin, such that H sums kron([1 x], e)^2."""
-        state = self.state[: 2 * self.K].copy()
-        _bend(state, self.K, p, kappa)
-        k, i = state[: self.K].nonzero()
-        root, c, margins = np.sqrt(state[k, i]), self.work[1, i], np.arange(i.size)
-        # An object's Hessian is root (I - c u u') root, whose middle has a square root like it.
-        u = self.G[k, i] / root
-        rest = np.sqrt(np.maximum(0, 1 - np.bincount(i, c * u * u)[i]))
-        E = self.G.T[i] * (-c * u / (1 + rest))[:, None]
-        E[margins, k] += root
-        E[margins, self.y[i]] -= root
-        return self.rows[i, 1:], E
-
-    def mean_hessian(self, share: float) -> Array:
-        picked = self.curved(share)
-        return self.gram(picked, self.work[2, picked] / share)
-
-    def curved(self, share: float) -> Array:
-        """Return the positions of a share of the objects that have curvature."""
-        chosen = self.work[2] > 0
-        if share < 1:
-            chosen &= _sample(chosen.size, share)
-        return chosen.nonzero()[0]
-
-    def majorizer_weights(self, p: float, kappa: float) -> Array:
-        """Return the paper's A: the majorizer's curvature in each object's mapped position."""
-        A = np.zeros((4, self.y.size))
-        _majorizer_weights(self.Q, self.y, self.weight, self.work[0], p, kappa, A)
-        return A[0]
-
-
-class _SparseBlock(_Block):
-    """A block whose `rows` are a sparse X. `Z` costs a copy, which dual ascent does without."""
-
-    dense = False
-
-    @cached_property
-    def Z(self) -> Matrix:
-        return sparse.hstack([sparse.csr_array(np.ones((self.y.size, 1))), self.rows], "csr")
-
-    def squares(self) -> float:
-        return _dot(self.rows.data, self.rows.data)
-
-    def margins(self, theta: Array, own: float, out: Array) -> None:
-        scores = self.rows @ theta[1:]
-        scores += theta[0]
-        _margins(scores.T, self.y, own, out, 0, self.work)
-
-    def gradient(self) -> Array:
-        return np.vstack([self.G.sum(axis=1), self.rows.T @ self.G.T])
-
-    def gram(self, picked: Array, weight: Array) -> Array:
-        Z = self.Z[picked]
-        return (Z.T @ Z.multiply(weight[:, None])).toarray(order="C")
-
-    def dense_parts(self, picked: Array) -> Iterable[Arrays]:
-        for part in np.array_split(picked, 1 + picked.size * self.M // _BLOCK_CELLS):
-            yield self.Z[part].toarray(), np.arange(part.size), part
-
-
-class _Design:
-    """The objects that have weight, as blocks, in coordinates that suit the solvers.
-
-    Features are centred, which only moves t. Directions in which no objects differ are dropped,
-    since W is zero there; the product of the matrices in `basis` maps the rest to features.
-    """
-
-    def __init__(self, X: Matrix, y: Array, weight: Array, K: int, each: Map = map) -> None:
-        self.U, self.each, self.weighted = _simplex(K), each, weight > 0
-        if not self.weighted.all():
-            X, y, weight = X[self.weighted], y[self.weighted], weight[self.weighted]
-        X, shift, self.centre, self.basis = (_sparse_space if sparse.issparse(X) else _space)(X)
-        n, parts = y.size, _block_count(X, K)
-
-        def block(index: int) -> _Block:
-            if sparse.issparse(X):
-                return _SparseBlock(X, y, weight, K)
-            rows = slice(index * n // parts, (index + 1) * n // parts)
-            Z = np.empty((rows.stop - rows.start, X.shape[1] + 1))
-            Z[:, 0] = 1
-            np.subtract(X[rows], shift, out=Z[:, 1:])
-            return _Block(Z, y[rows], weight[rows], K)
-
-        self.blocks = list(each(block, range(parts)))
-        self.n, self.dense, self.threadable = n, self.blocks[0].dense, parts > 2
-        self.cells = sum(block.rows.size for block in self.blocks)
-
-    @cached_property
-    def spread(self) -> float:
-        """An object's mean |x|^2."""
-        return sum(self.each(lambda block: block.squares(), self.blocks)) / self.n
-
-    def densified(self) -> "_Design | None":
-        """Return this sparse design as a dense one, if that is small enough."""
-        (block,), X = self.blocks, self.blocks[0].rows
-        used = np.unique(X.indices)
-        if self.n * used.size > _MAX_DENSIFIED:
-            return None
-        dense = _Design(X[:, used].toarray(), block.y, block.weight, block.K)
-        basis = [*self.basis, sparse.identity(X.shape[1], format="csc")[:, used]]
-        dense.centre = self.centre + _through(basis, dense.centre)
-        dense.basis, dense.weighted = basis + dense.basis, self.weighted
-        return dense
-
-    def without_features(self) -> "_Design":
-        """Return a design with the intercept alone, whose one block shares this one's state."""
-        (block,), bare = self.blocks, copy(self)
-        bare.blocks = [_Block(np.ones((self.n, 1)), block.y, block.weight, block.K, block.state)]
-        bare.dense, bare.cells, bare.spread = True, self.n, 0.0
-        return bare
-
-    def thinned(self) -> "_Design":
-        """Return a dense design in which a sample of the objects stands in for all."""
-
-        def thinned(block: _Block) -> _Block:
-            i = _sample(block.y.size, 1 / _THINNING).nonzero()[0]
-            return _Block(block.rows[i], block.y[i], _THINNING * block.weight[i], block.K)
-
-        thin = copy(self)
-        thin.blocks, thin.each = list(map(thinned, self.blocks)), map  # too small for threads
-        thin.n, thin.cells = self.n // _THINNING, self.cells // _THINNING
-        return thin
-
-    def to_theta(self, V: Array) -> Array:
-        if not np.count_nonzero(V):
-            return np.zeros((self.blocks[0].M, len(self.U)))
-        W = _through([factor.T for factor in self.basis[::-1]], V[1:])
-        return np.concatenate([V[:1] + self.centre @ V[1:], W]) @ self.U.T
-
-    def to_V(self, theta: Array) -> Array:
-        V = theta @ (2 * self.U)
-        V[0, abs(V[0]) < _ROUNDING] = 0  # so that classes that tie still do
-        W = _through(self.basis, V[1:])
-        return np.concatenate([V[:1] - self.centre @ W, W])
-
-    def support(self) -> Array:
-        support = self.weighted.copy()
-        support[self.weighted] = np.concatenate([b.Q.min(axis=0) < 1 for b in self.blocks])
-        return support
-
-
-def _sample(n: int, share: float) -> Array:
-    """Mark a share of n objects: evenly, by the golden ratio, yet in no pattern of the data's."""
-    return np.arange(n).astype(np.uint16) * 40503 <= int(share * 0xFFFF)
-
-
-def _through(factors: list[Matrix], W: Array) -> Array:
-    return reduce(lambda W, factor: factor @ W, factors[::-1], W)
-
-
-def _space(X: Array) -> tuple[Array, Any, Array, list[Matrix]]:
-    """Return a dense X's coordinates, what is still to be subtracted, its centre and the basis."""
-    n, m = X.shape
-    centre = np.einsum("ij->j", X, dtype=float, casting="same_kind") / n
-    # A constant feature must become exactly zero, however its mean was rounded.
-    np.copyto(centre, X[0], where=abs(centre - X[0]) < _ROUNDING * abs(centre))
-    if m <= n:
-        return X, centre, centre, []
-    X = np.subtract(X, centre, dtype=float, order="C")
-    rows = X[:-1]  # centred rows sum to zero, so the last adds no direction
-    with suppress(np.linalg.LinAlgError):
-        L = np.linalg.cholesky(rows @ rows.T)
-        inverse = np.linalg.inv(L)
-        # With a worse condition number, X X' has lost too many digits.
-        if 0 < float(np.vdot(L, L)) * float(np.vdot(inverse, inverse)) < 1e6 * n:
-            return np.vstack([L, -L.sum(axis=0)]), 0.0, centre, [rows.T, inverse.T]
-    basis, triangle = linalg.qr(X.T, mode="economic", overwrite_a=True, check_finite=False)
-    return triangle.T, 0.0, centre, [basis]
-
-
-def _sparse_space(X: Matrix) -> tuple[Matrix, Any, Array, list[Matrix]]:
-    """Do as `_space` does while keeping the zeros: centre full columns, drop empty ones."""
-    n, m = X.shape
-    counts = np.bincount(X.indices, minlength=m)
-    centre, basis = np.zeros(m), []
-    if counts.max(initial=0) == n:  # any other lies within sqrt(n) deviations of zero
-        centre = np.where(counts == n, np.ones(n) @ X / n, 0.0)
-        X = sparse.csr_array((X.data - centre[X.indices], X.indices, X.indptr), X.shape)
-    if 2 * (used := np.flatnonzero(counts)).size < m:
-        X, basis = X[:, used], [sparse.identity(m, format="csc")[:, used]]
-    return X, 0.0, centre, basis
-
-
-def _block_count(X: Matrix, K: int) -> int:
-    """Say how many blocks to make, each large beside the gradient or Hessian that it returns."""
-    n, m = X.shape
-    if _suits_ascent(n, m, not sparse.issparse(X)):  # which needs one
-        return 1
-    order = (m + 1) * (K - 1 if (m + 1) * (K - 1) <= _MAX_FACTOR else 1)
-    most = 1 + n * (m + 4 * K) // max(_BLOCK_CELLS, 4 * order**2, 4 * m * K)
-    return min(most, 2 * math.isqrt(most))  # each costs threads a turn at Python's lock
-
-
-def _tile(cost: int, n: int) -> int:
-    """Say how many of n rows, at `cost` multiplications each, to give BLAS at once."""
-    serial = _BLAS_SERIAL // cost
-    most = min(_MAX_TILE, serial if serial >= _MIN_TILE else n)
-    return math.ceil(n / math.ceil(n / most))  # equal parts
-
-
 # ---- Shared with crda_numba.py: compiling --------------------------------------------------------
 
 
@@ -1380,59 +427,134 @@ def _kernel(function: Callable[..., Any], **options: Any) -> Any:
 # ---- End of the shared part ----------------------------------------------------------------------
 
 
-# ---- Kernels -------------------------------------------------------------------------------------
+def njit_cached(function: Callable[..., Any]) -> Any:
+    """Compile a function as this module's kernels are, for code that builds on it."""
+    return _kernel(function)
 
-_FASTMATH = {"reassoc", "contract", "nsz", "arcp"}  # lets loops vectorise; NaN keeps its meaning
-_inlined = partial(_kernel, inline="always")  # spares a call, and compiling the function twice
+
+# ---- The paper's method --------------------------------------------------------------------------
+
+_PLAIN_STEPS = 51  # after these, the paper doubles each step
+_BREAKDOWN = 1e-6  # a step that raises the loss by this share was not solved
+_LIFT = 1e-15  # of the diagonal of Z'AZ, which may be singular; a steeper majorizer still is one
+_TOUCHING = 1e-11  # the rounding in the majorizer's value, as a share of the size of its terms
+
+
+class _Model(NamedTuple):
+    """The loss's parameters."""
+
+    p: float
+    kappa: float
+    lambda_: float
+
+    @property
+    def hinge(self) -> tuple[float | None, float]:
+        """p and kappa for the kernels. For a p of None, which means 1, no powers are compiled."""
+        return None if self.p == 1 else self.p, self.kappa
+
+    @property
+    def width(self) -> float:
+        return self.kappa + 1
+
+
+class _Problem(NamedTuple):
+    """All that L depends on, but for V. `y` holds positions from 0 to K-1."""
+
+    Z: Matrix
+    y: Array
+    weight: Array
+    model: _Model
+
+
+class _Iterate(NamedTuple):
+    """A V with its margins and errors, as `_errors` describes them."""
+
+    V: Array
+    Q: Array
+    G: Array
+    scale: Array
+    errors: Array
+    value: float  # L(V)
+
+
+def fix_labels(y: ArrayLike) -> tuple[Array, int]:
+    """Return the labels renumbered 1..K in sorted order, and K."""
+    classes, codes = _labels(y)
+    return codes + 1, classes.size
+
+
+def categorymat(y: ArrayLike, K: int) -> Array:
+    """Return the n x K mask that is False at each object's own class (`y` is in 1..K)."""
+    K = _count("K", K, 1, MAX_CLASSES)
+    return _positions(y, K)[:, None] != np.arange(K)
+
+
+def SimplexGen(K: int) -> Array:
+    """Return the K x (K-1) vertices of a centred regular simplex with edges of length 1."""
+    return _simplex(_count("K", K, 1, MAX_CLASSES)).copy()
+
+
+@lru_cache(maxsize=4)
+def _simplex(K: int) -> Array:
+    vertex = np.arange(K)[:, None]
+    axis = np.arange(1.0, K)
+    return (axis * (vertex == axis) - (vertex < axis)) / np.sqrt(2 * axis * (axis + 1))
+
+
+def huber_hinge(q: ArrayLike, kappa: float) -> Any:
+    """Return h(q), for a number or an array of margins.
+
+    The hinge is 0 above 1, ``(1 - q)^2 / (2 (kappa + 1))`` from ``-kappa`` to 1,
+    and ``1 - q - (kappa + 1) / 2`` below.
+    """
+    q = _numbers("q", q)
+    return _hinges(q.astype(float).ravel(), _shape(1.0, kappa)[1]).reshape(q.shape)[()]
 
 
 @_kernel
-def _hinge(depth: float, kappa: float) -> tuple[float, float, float]:
-    """Return h(q), -h'(q) and h''(q), given the depth 1 - q, which keeps its digits near 0."""
+def _hinge(depth: float, kappa: float) -> tuple[float, float]:
+    """Return h(q) and -h'(q), given the depth 1 - q, which keeps its digits near 0."""
     width = kappa + 1
     inside = 0.0 if depth < 0 else depth if depth < width else width
     slope = inside / width
-    return slope * (depth - inside / 2), slope, 1 / width if 0 < depth < width else 0.0
+    return slope * (depth - inside / 2), slope
+
+
+@_kernel
+def _hinges(q: Array, kappa: float) -> Array:
+    h = np.empty(len(q))
+    for i in range(len(q)):
+        h[i] = _hinge(1 - q[i], kappa)[0]
+    return h
 
 
 @_kernel
 def _raise(x: Array, exponent: float) -> None:
-    """Overwrite x with x^exponent, for |exponent| <= 1 and normal positive x.
-
-    The C library's pow takes one number at a time. These series compile to vector instructions.
-    """
+    """Overwrite x, which is at least 0, with x^exponent. A zero stays."""
     if exponent == 0.5:
         for i in range(len(x)):
             x[i] = math.sqrt(x[i])
-    elif exponent == 0:
+    elif exponent == -0.5:
         for i in range(len(x)):
-            x[i] = 1.0
+            x[i] = 1 / math.sqrt(x[i]) if x[i] > 0 else 0.0
     elif exponent != 1:
         for i in range(len(x)):
-            # x = 2^octave * mantissa, with the mantissa within a factor sqrt(2) of 1
-            bits = np.float64(x[i]).view(np.int64)
-            octave = (bits - 0x3FE6A09E667F3BCD) >> 52
-            mantissa = np.int64(bits - (octave << 52)).view(np.float64)
-            s, log = (mantissa - 1) / (mantissa + 1), 0.0
-            for k in range(10):  # log(mantissa) = 2 atanh(s)
-                log = log * (s * s) + 2 / (19 - 2 * k)
-            whole = np.floor(exponent * octave + 0.5)
-            rest, exp = (exponent * octave - whole) * math.log(2) + exponent * s * log, 1.0
-            for k in range(16):
-                exp = 1 + exp * (rest * (1 / (16 - k)))
-            x[i] = exp * np.int64((np.int64(whole) + 1023) << 52).view(np.float64)
+            x[i] = x[i] ** exponent if x[i] > 0 else 0.0
+
+
+def majorization_coefficients(q: ArrayLike, p: float, kappa: float) -> tuple[Any, Any, Any]:
+    """Return a, b, c with ``h(x)^p <= a x^2 - 2 b x + c`` for all x, and equality at x = q.
+
+    Each has the shape of `q`, a number or an array.
+    """
+    q = _numbers("q", q)
+    a, b, c = _quadratics(q.astype(float).ravel(), *_shape(p, kappa)).reshape(3, *q.shape)
+    return a, b, c
 
 
 @_kernel
-def _error(depth: float, power: float, p: float, kappa: float) -> tuple[float, float, float]:
-    """Return h^p and its first two derivatives in the depth, over p, given `power` = h^(p-1)."""
-    h, slope, bend = _hinge(depth, kappa)
-    return power * h, power * slope, power * (bend + (p - 1) * slope * slope / (h + _TINY))
-
-
-@_kernel
-def _curvature(q: float, p: float, kappa: float) -> tuple[float, float]:
-    """Return the majorization coefficient a as (factor, base): a = factor * base^(p-2)."""
+def _a(q: float, p: float, kappa: float) -> tuple[float, float]:
+    """Return the coefficient a in two parts: a = factor * base^(p-2)."""
     linear = (1 - kappa) / 2 - q
     if q * (2 - p) <= 1 - p - kappa:
         return p * p / 4, linear
@@ -1442,320 +564,2198 @@ def _curvature(q: float, p: float, kappa: float) -> tuple[float, float]:
 
 
 @_kernel
-def _fill_hinge(q: Array, kappa: float, h: Array) -> None:
+def _quadratics(q: Array, p: float, kappa: float) -> Array:
+    abc = np.empty((3, len(q)))
     for i in range(len(q)):
-        h[i] = _hinge(1 - q[i], kappa)[0]
-
-
-@_kernel
-def _fill_coefficients(q: Array, p: float, kappa: float, abc: Array) -> None:
-    a, b, c = abc[0], abc[1], abc[2]
-    for i in range(len(q)):
-        a[i], b[i] = _curvature(q[i], p, kappa)[1], _hinge(1 - q[i], kappa)[0] + _TINY
-    _raise(a, p - 2)
-    _raise(b, p - 1)
-    for i in range(len(q)):
+        factor, base = _a(q[i], p, kappa)
+        a = factor * base ** (p - 2)
         # b and c give the quadratic the slope and the value of h^p at q.
-        error, slope, _ = _error(1 - q[i], b[i], p, kappa)
-        a[i] *= _curvature(q[i], p, kappa)[0]
-        b[i] = a[i] * q[i] + p * slope / 2
-        c[i] = error + q[i] * (a[i] * q[i] + p * slope)
+        h, slope = _hinge(1 - q[i], kappa)
+        descent = p * h ** (p - 1) * slope
+        abc[0, i] = a
+        abc[1, i] = a * q[i] + descent / 2
+        abc[2, i] = h**p + q[i] * (a * q[i] + descent)
+    return abc
+
+
+def getLoss(
+    Z: Matrix,
+    y: ArrayLike,
+    rho: ArrayLike | None,
+    p: float,
+    kappa: float,
+    lambda_: float,
+    UU: object,
+    R: object,
+    V: ArrayLike,
+) -> float:
+    """Return the loss L(V).
+
+    Parameters
+    ----------
+    Z : array_like or sparse matrix, (n, m+1)
+        ``[1 X]``.
+    y : array_like, (n,)
+        Labels in 1..K, as from `fix_labels`.
+    rho, p, kappa, lambda_
+        As for `msvm_fit`, except that `lambda_` may be 0.
+    UU, R
+        Not used, since they follow from `y`. They may be None.
+    V : array_like, (m+1, K-1)
+        ``[t; W]``.
+    """
+    problem, V = _read_problem(Z, y, rho, p, kappa, lambda_, "V", V)
+    return _finite(_iterate(problem, V).value)
+
+
+def _iterate(problem: _Problem, V: Array) -> _Iterate:
+    """Evaluate the loss at V."""
+    theta = V @ _simplex(V.shape[1] + 1).T
+    Q = np.ascontiguousarray(theta.T @ problem.Z.T, float)
+    _to_margins(Q, problem.y)
+    G, scale, errors = _errors(Q, problem.y, problem.weight, *problem.model.hinge)
+    return _Iterate(V, Q, G, scale, errors, float(errors.sum()) + _penalty(problem.model, V))
+
+
+def _penalty(model: _Model, V: Array) -> float:
+    return model.lambda_ * float(np.einsum("jk,jk->", V[1:], V[1:]))
 
 
 @_kernel
-def _majorizer_weights(
-    Q: Array, y: Array, weight: Array, scale: Array, p: float, kappa: float, out: Array
-) -> None:
-    """Sum each object's a into out[0], with p = 1 for an object that has at most one error."""
-    K, n = Q.shape
-    total, total_at_1, errors, power = out[0], out[1], out[2], out[3]
+def _to_margins(scores: Array, y: Array) -> None:
+    """Overwrite K x n scores with margins. An object's own class gets 1, and so adds no error."""
+    K, n = scores.shape
+    own = np.empty(n)
+    for i in range(n):
+        own[i] = scores[y[i], i]
     for k in range(K):
         for i in range(n):
-            factor, base = _curvature(Q[k, i], 1.0, kappa)
-            total_at_1[i] += (y[i] != k) * factor / base
-        if p > 1:
+            scores[k, i] = 1.0 if y[i] == k else own[i] - scores[k, i]
+
+
+@_kernel
+def _errors(Q: Array, y: Array, weight: Array, p: float | None, kappa: float) -> Arrays:
+    """Return G, and each object's scale and error.
+
+    With |h| the p-norm of an object's hinges, its error is weight |h|, and its scale is
+    weight |h|^(1-p). That is p times the paper's omega, weighted.
+    """
+    K, n = Q.shape
+    G = np.empty((K, n))
+    scale = np.empty(n)
+    power = np.empty(n)
+    errors = np.zeros(n)
+    slopes = np.zeros(n)
+    for k in range(K):
+        if p is not None:
             for i in range(n):
-                power[i] = _curvature(Q[k, i], p, kappa)[1]
-            _raise(power, p - 2)
-            for i in range(n):
-                total[i] += (y[i] != k) * _curvature(Q[k, i], p, kappa)[0] * power[i]
-                errors[i] += Q[k, i] < 1 - _RESOLVED  # rounding at the knot is no error
+                power[i] = _hinge(1 - Q[k, i], kappa)[0]
+            _raise(power, p - 1)
+        for i in range(n):
+            h, slope = _hinge(1 - Q[k, i], kappa)
+            raised = 1.0 if p is None else power[i]
+            G[k, i] = raised * slope
+            slopes[i] += raised * slope
+            errors[i] += raised * h
+    if p is not None:
+        for i in range(n):
+            power[i] = errors[i]
+        _raise(power, 1 / p - 1)
     for i in range(n):
-        total[i] = scale[i] / p * total[i] if errors[i] > 1 else weight[i] * total_at_1[i]
+        scale[i] = weight[i] if p is None else weight[i] * power[i]
+        errors[i] *= scale[i]
+        G[y[i], i] = -slopes[i]
+    for k in range(K):
+        for i in range(n):
+            G[k, i] *= scale[i]
+    return G, scale, errors
+
+
+def majorizer(
+    Z: Matrix,
+    y: ArrayLike,
+    rho: ArrayLike | None,
+    p: float,
+    kappa: float,
+    lambda_: float,
+    V: ArrayLike,
+    Vbar: ArrayLike,
+) -> float:
+    """Return g(V, Vbar), the quadratic in `V` that lies above L and touches it at `Vbar`.
+
+    The arguments are as for `getLoss`; `Vbar` has the shape of `V`.
+    """
+    problem, Vbar = _read_problem(Z, y, rho, p, kappa, lambda_, "Vbar", Vbar)
+    V = _coefficients("V", V, *Vbar.shape)
+    problem, space = _reduced(problem)  # as `getUpdate` does: g jumps where margins cross a knot
+    g = _Majorizer(problem, _iterate(problem, space.reduce(Vbar)))
+    return _finite(g.errors_at(space.reduce(V)) + _penalty(problem.model, V))
+
+
+def getUpdate(
+    Z: Matrix,
+    y: ArrayLike,
+    rho: ArrayLike | None,
+    p: float,
+    kappa: float,
+    lambda_: float,
+    UU: object,
+    R: object,
+    V: ArrayLike,
+    debug: int = 0,
+) -> tuple[Array, float]:
+    """Make one step of iterative majorization.
+
+    Parameters
+    ----------
+    Z, y, rho, p, kappa, lambda_, UU, R, V
+        As for `getLoss`.
+    debug : int
+        If not 0, warn unless the majorizer touches the loss at `V`, and lies above it at `newV`.
+
+    Returns
+    -------
+    newV : ndarray, (m+1, K-1)
+        The minimiser of ``majorizer(..., Vbar=V)``.
+    oldL : float
+        With `debug`, the majorizer's value at `V`; otherwise 0.0.
+    """
+    problem, V = _read_problem(Z, y, rho, p, kappa, lambda_, "V", V)
+    _check_im_size(len(V) - 1)
+    problem, space = _reduced(problem)
+    g = _Majorizer(problem, _iterate(problem, space.reduce(V)))
+    _finite(g.bar.value)
+    newV = g.minimiser()
+    _finite(_penalty(problem.model, newV))
+    if not debug:
+        return space.restore(newV), 0.0
+    g.check(newV)
+    return space.restore(newV), g.errors_at(g.bar.V) + _penalty(problem.model, V)
+
+
+class _Majorizer:
+    """The paper's quadratic about `bar`. With S = Z (V - Vbar), it is
+
+    g(V) = g(Vbar) + sum_i (A_i |S_i|^2 - 2 B_i . S_i) + the change in the penalty.
+    """
+
+    def __init__(self, problem: _Problem, bar: _Iterate) -> None:
+        self.problem = problem
+        self.bar = bar
+        self.A, self.simple = _A(bar.Q, problem.y, problem.weight, bar.scale, *problem.model.hinge)
+        self.B = bar.G.T @ (_simplex(len(bar.Q)) / -2)  # g has the slope of L
+
+    def minimiser(self) -> Array:
+        Z = self.problem.Z
+        ridge = np.full(Z.shape[1], self.problem.model.lambda_)  # the diagonal of lambda_ J
+        ridge[0] = 0
+        system = _dense(Z.T @ (Z * self.A[:, None]))
+        np.fill_diagonal(system, system.diagonal() * (1 + _LIFT) + ridge + _TINY)
+        return self.bar.V + np.linalg.solve(system, Z.T @ self.B - ridge[:, None] * self.bar.V)
+
+    def errors_at(self, V: Array) -> float:
+        """Return g(V) without the penalty."""
+        S = self.problem.Z @ (V - self.bar.V)
+        return self.bar.errors.sum() + self.misfit + np.vdot(self.A[:, None] * S - 2 * self.B, S)
+
+    @cached_property
+    def misfit(self) -> float:
+        """g(Vbar) - L(Vbar), from A, B and the paper's constant Gamma; 0 if it is only rounding."""
+        Z, y, weight, model = self.problem
+        S = Z @ self.bar.V
+        squares = (S * S).sum(axis=1)
+        terms = [-self.A * squares, -2 * self.B * S]
+        groups = (self.simple, 1.0, weight), (~self.simple, model.p, self.bar.scale / model.p)
+        for members, p, omega in groups:
+            q = self.bar.Q[:, members]
+            a, _, c = majorization_coefficients(q, p, model.kappa)
+            omega = omega[members] * (np.arange(len(q))[:, None] != y[members])
+            terms += [omega * a * squares[members], -omega * a * q * q, omega * c]
+            terms.append(-self.bar.errors[members] / p)  # Gamma's (1 - 1/p) of them, less L's all
+        misfit = sum(term.sum() for term in terms)
+        return misfit if abs(misfit) > _TOUCHING * sum(abs(term).sum() for term in terms) else 0.0
+
+    def check(self, V: Array) -> None:
+        """Warn unless g touches L at Vbar, and lies above it at V."""
+        if self.misfit:
+            warnings.warn("The majorizer does not touch the loss", RuntimeWarning, stacklevel=3)
+        shortfall = _iterate(self.problem, V).errors.sum() - self.errors_at(V)
+        if shortfall > _BREAKDOWN * self.bar.value + _RESOLVED**2:
+            warnings.warn("The majorizer lies below the loss", RuntimeWarning, stacklevel=3)
+
+
+@_kernel
+def _A(Q: Array, y: Array, weight: Array, scale: Array, p: float | None, kappa: float) -> Arrays:
+    """Return A, and the objects that are simple: with at most one error, their p may be 1."""
+    K, n = Q.shape
+    sum_at_1 = np.zeros(n)
+    sum_at_p = np.zeros(n)
+    n_errors = np.zeros(n)
+    power = np.empty(n)
+    for k in range(K):
+        for i in range(n):
+            factor, base = _a(Q[k, i], 1.0, kappa)
+            sum_at_1[i] += 0.0 if y[i] == k else factor / base
+        if p is not None:
+            for i in range(n):
+                power[i] = _a(Q[k, i], p, kappa)[1] if p < 2 else 1.0
+            _raise(power, p - 2 if p < 2 else 1.0)
+            for i in range(n):
+                sum_at_p[i] += 0.0 if y[i] == k else _a(Q[k, i], p, kappa)[0] * power[i] / p
+                n_errors[i] += Q[k, i] < 1 - _RESOLVED
+    simple = n_errors <= 1
+    return np.where(simple, weight * sum_at_1, scale * sum_at_p), simple
+
+
+def _majorize(problem: _Problem, now: _Iterate, epsilon: float, debug: bool) -> "_Steps":
+    """Iterative majorization. Yield each iterate, and whether it is the last."""
+    for index in count():
+        g = _Majorizer(problem, now)
+        V = g.minimiser()
+        if debug:
+            g.check(V)
+        previous = now.value
+        now = _iterate(problem, V if index < _PLAIN_STEPS else 2 * V - now.V)
+        if not now.value <= previous * (1 + _BREAKDOWN):
+            return
+        yield now, previous - now.value <= epsilon * now.value
+
+
+# ---- The driver ----------------------------------------------------------------------------------
+
+_GAP_PER_EPSILON = 30  # "auto" ends within this many times epsilon of the least loss
+
+_Steps = Iterator[tuple[Any, bool]]  # a solver's points, each with whether it has converged
+
+
+class _Options(NamedTuple):
+    p: float
+    kappa: float
+    epsilon: float
+    solver: str
+    max_iter: int
+    n_threads: int
+    verbose: bool
+    debug: bool
+
+
+class _Task(NamedTuple):
+    """The checked arguments of a fit, but for the features."""
+
+    classes: Array
+    y: Array
+    weight: Array
+    lambdas: list[float]
+    V: Array  # the start
+    feature_names: Array | None = None
+
+
+def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[MSVMFit]:
+    """Solve from the largest penalty to the smallest, each from the solution before."""
+    U = _simplex(task.classes.size)
+    tolerance = max(_GAP_PER_EPSILON * options.epsilon, _ROUNDING)
+    V = task.V
+    reduced = objects.space.reduce(V)
+    duals = None
+    fits = {}
+    with _threads(objects.data, len(U), options.n_threads) as each:
+        for lambda_ in sorted(set(task.lambdas), reverse=True):
+            model = _Model(options.p, options.kappa, lambda_)
+            loss = _Loss(objects.data, objects.y, objects.weight, model, each)
+            start: Any
+            if options.solver == "im":
+                problem = _Problem(objects.data.Z, objects.y, objects.weight, model)
+                start = _iterate(problem, reduced)
+                steps = _majorize(problem, start, options.epsilon, options.debug)
+            else:
+                start = loss.at(reduced @ U.T)._replace(duals=duals)
+                steps = _auto(loss, start, tolerance)
+            first = _finite(start.value + objects.space.dropped_penalty(model, V))
+            best, history, converged = _follow(steps, start, first, lambda_, options)
+            if options.solver == "auto":
+                duals = best.duals
+                best = _with_central_intercept(loss, best) if converged else best
+            if best is not start or first > history[-1]:
+                reduced = best.V
+                V = objects.space.restore(reduced)
+            fits[lambda_] = MSVMFit(
+                W=V[1:],
+                t=V[0],
+                classes=task.classes,
+                loss=history[-1],
+                n_iter=len(history) - 1,
+                converged=converged,
+                history=np.array(history),
+                support=objects.support(best, V),
+                feature_names=task.feature_names,
+            )
+    return [fits[lambda_] for lambda_ in task.lambdas]
+
+
+def _follow(
+    steps: _Steps, best: Any, first: float, lambda_: float, options: _Options
+) -> tuple[Any, list[float], bool]:
+    """Run a solver. Return the best point that it met, the history, and whether it converged."""
+    history = [first]
+    for index, (point, converged) in enumerate(islice(steps, options.max_iter)):
+        previous = history[-1]
+        if point.value <= previous * (1 + _ROUNDING):  # a gain lost in rounding still sharpens W
+            best = point
+        history.append(min(previous, point.value))
+        if options.verbose:
+            drop = (previous - history[-1]) / (history[-1] + _TINY)
+            print(f"{index} {history[-1]:.16f} {previous:.16f} {drop:.16f}", flush=True)
+        if converged:
+            return best, history, True
+    remedy = "scale the features, or raise lambda_ or kappa"
+    if len(history) > options.max_iter:
+        remedy = f"it reached max_iter={options.max_iter}. Raise max_iter, {remedy}"
+    message = f"The fit did not converge at lambda_={lambda_:g}; {remedy}."
+    warnings.warn(message, RuntimeWarning, stacklevel=4)
+    return best, history, False
+
+
+# ---- The data ------------------------------------------------------------------------------------
+#
+# The solvers see the objects as dense rows, sparse rows or kernel rows, and in coordinates of their
+# own. All of this rests on the penalty being the same in every direction, so to penalise features
+# unequally, rescale the columns of X before `_linear_objects` and the rows of W after the fit.
+
+_CONDITION = 1e6  # per object: the condition number of X X' beyond which it has too few digits
+_HARD_MARGIN = 1e-7  # errors below this share of L leave margins as close to 1, on either side
+_BLOCK_CELLS = 2**19  # the fewest numbers in a block of objects, the unit of work for a thread
+_MIN_TILE, _MAX_TILE = 32, 256  # rows per call to BLAS: worth the call, and within the cache
+_BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
+_SPARSE_COST = 8  # a multiplication by a sparse entry, in multiplications by BLAS
+_CORES = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]  # joblib's workers lower it
+
+
+class _Space(NamedTuple):
+    """The solvers' coordinates. An object's are ``(x - centre) @ basis[0] @ basis[1] ...``."""
+
+    centre: Array
+    basis: list[Matrix]
+    orthonormal: bool = True
+
+    def reduce(self, V: Array) -> Array:
+        """Return the V in these coordinates that maps the training objects alike."""
+        W = reduce(lambda W, factor: factor.T @ W, self.basis, V[1:])
+        return np.concatenate([V[:1] + self.centre @ V[1:], W])
+
+    def restore(self, V: Array) -> Array:
+        W = reduce(lambda W, factor: factor @ W, self.basis[::-1], V[1:])
+        t = np.where(abs(V[:1]) < _ROUNDING, 0.0, V[:1])  # so that classes that tie still do
+        return np.concatenate([t - self.centre @ W, W])
+
+    def dropped_penalty(self, model: _Model, V: Array) -> float:
+        """Return the penalty on the part of W that maps no training object anywhere."""
+        if not (self.basis and self.orthonormal and V.any()):
+            return 0.0
+        return _penalty(model, V - self.restore(self.reduce(V)))
+
+
+class _Objects(NamedTuple):
+    """The objects that have weight. The caller's object i is number `source[i]` here, or -1."""
+
+    data: Any
+    y: Array
+    weight: Array
+    source: Array
+    space: _Space
+
+    def support(self, point: Any, V: Array) -> Array:
+        """Mark the caller's objects that the solution rests on."""
+        if not self.space.orthonormal:
+            return np.count_nonzero(V[1:], axis=1) > 0
+        return np.append(_holders(point), False)[self.source]
+
+
+def _holders(point: Any) -> Array:
+    """Mark the objects that have a margin below 1, or that hold a hard margin at 1."""
+    if np.sum(point.errors) >= _HARD_MARGIN * point.value:
+        return point.Q.min(axis=0) < 1
+    return (point.Q < 1 + _HARD_MARGIN).sum(axis=0) > 1  # an object's own class has 1 too
+
+
+def _linear_objects(X: Matrix, task: _Task, options: _Options) -> _Objects:
+    if options.solver == "im":
+        _check_im_size(X.shape[1])
+    kept = np.flatnonzero(task.weight)
+    source = np.full(task.y.size, -1)
+    source[kept] = np.arange(kept.size)
+    if not _suits_newton(X.shape, X.size, task.classes.size):
+        # Repeated objects may share their duals in any way, which ascent is slow to settle.
+        firsts, source[kept] = np.unique(_first_copies(X, task.y, kept), return_inverse=True)
+        kept = firsts
+    weight = np.bincount(source + 1, task.weight)[1:]
+    data, space = _features(X, kept)
+    return _Objects(data, task.y[kept], weight, source, space)
+
+
+def _first_copies(X: Matrix, y: Array, rows: Array) -> Array:
+    """For each of some objects, find the first of them with the same features and class."""
+    direction = np.sin(np.arange(1.0, X.shape[1] + 1) ** 2)  # in no pattern of the data's
+    keys = X @ direction if sparse.issparse(X) else np.einsum("ij,j->i", X, direction)
+    keys = keys[rows] + 1j * y[rows]
+    _, firsts, groups = np.unique(keys, return_index=True, return_inverse=True)
+    copies = rows[firsts[groups]]
+    suspects = np.flatnonzero(copies != rows)
+    for batch in _batches(suspects.size, 1 + X.size // X.shape[0]):
+        some = suspects[batch]
+        others = some[(X[rows[some]] != X[copies[some]]).sum(axis=1) > 0]
+        copies[others] = rows[others]
+    return copies
+
+
+def _reduced(problem: _Problem) -> tuple[_Problem, _Space]:
+    """Return the same problem in the solvers' coordinates."""
+    kept = np.flatnonzero(problem.weight)
+    data, space = _features(problem.Z[:, 1:], kept)
+    return _Problem(data.Z, problem.y[kept], problem.weight[kept], problem.model), space
+
+
+def _features(X: Matrix, kept: Array) -> tuple["_Features", _Space]:
+    """Centre some rows of X, which only moves t, and drop directions in which W must be zero."""
+    m = X.shape[1]
+    if sparse.issparse(X):
+        X = X if kept.size == X.shape[0] else X[kept]
+        counts = np.bincount(X.indices, minlength=m)
+        full = counts == kept.size  # any other column lies within sqrt(n) deviations of zero
+        centre = np.zeros(m)
+        if full.any():
+            centre[full] = X.mean(axis=0)[full]
+            X = sparse.csr_array((X.data - centre[X.indices], X.indices, X.indptr), X.shape)
+        used = np.flatnonzero(counts)
+        if 2 * used.size >= m:
+            return _Sparse(X), _Space(centre, [])
+        return _Sparse(X[:, used]), _Space(centre, [_selection(m, used)])
+
+    Z = np.empty((kept.size, m + 1))
+    Z[:, 0] = 1
+    first = X[kept[0]].astype(float)  # taken off first, so that a constant becomes exactly zero
+    for batch in _batches(kept.size, m):
+        np.subtract(X[batch] if kept.size == len(X) else X[kept[batch]], first, out=Z[batch, 1:])
+    mean = np.einsum("ij->j", Z) / kept.size
+    mean[0] = 0
+    Z -= mean
+    centre = first + mean[1:]
+    if m <= kept.size:
+        return _Dense(Z), _Space(centre, [])
+    coordinates, basis = _span(Z[:, 1:])
+    return _Dense(np.ascontiguousarray(np.c_[Z[:, 0], coordinates])), _Space(centre, basis)
+
+
+def _span(X: Array) -> tuple[Array, list[Array]]:
+    """Return wide, centred rows in an orthonormal basis of their span, and that basis's factors."""
+    rows = X[:-1]  # they sum to zero, so the last adds no direction
+    with suppress(np.linalg.LinAlgError):
+        L = np.linalg.cholesky(rows @ rows.T)
+        inverse = np.linalg.inv(L)
+        if 0 < float(np.vdot(L, L)) * float(np.vdot(inverse, inverse)) < _CONDITION * len(X):
+            return np.vstack([L, -L.sum(axis=0)]), [rows.T, inverse.T]
+    basis, triangle = linalg.qr(X.T, mode="economic", check_finite=False)
+    return triangle.T, [basis]
+
+
+def _selection(size: int, kept: Array) -> Matrix:
+    """Return some columns of an identity matrix."""
+    return sparse.csc_array((np.ones(kept.size), kept, np.arange(kept.size + 1)), (size, kept.size))
+
+
+def _dense(matrix: Matrix) -> Array:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+class _Features:
+    """The rows z = [1 x] of n objects, of length M. Kernels take them as `dense` or as `csr`."""
+
+    n: int
+    M: int
+    Z: Matrix
+    dense: Array | None = None
+    csr: Arrays | None = None
+    row_cost: float  # of a product with one row, in multiplications by BLAS
+    layout: Any  # the order in memory of a theta that is read along a row
+
+    def column_squares(self) -> Array:
+        """Return the mean square of each feature."""
+        raise NotImplementedError
+
+    @cached_property
+    def spread(self) -> float:
+        """An object's mean |x|^2."""
+        return float(self.column_squares().sum())
+
+    def tile(self, cost: int) -> int:
+        """Say how many rows, at `cost` multiplications each, to give BLAS at once."""
+        serial = _BLAS_SERIAL // cost
+        return serial if _MIN_TILE <= serial < _MAX_TILE else _MAX_TILE
+
+    def blocks(self, K: int) -> list[tuple[int, int]]:
+        """Cut the objects into ranges, each large beside the gradient or Hessian that it gives."""
+        order = self.M * (K - 1)
+        returned = order**2 if order <= _MAX_FACTOR else max(order, self.M**2)
+        most = 1 + int(self.n * (self.row_cost + 4 * K)) // max(_BLOCK_CELLS, 4 * returned)
+        parts = min(most, 2 * math.isqrt(most))  # each costs threads a turn at Python's lock
+        return [(part * self.n // parts, (part + 1) * self.n // parts) for part in range(parts)]
+
+    # What dual ascent asks of its data. `_KernelRows` answers the same.
+
+    def admit(self, Q: Array, members: Array) -> Array:
+        """Mark the objects that may be in the next working set."""
+        return np.ones(self.n, bool)
+
+    def visits(self, objects: Array, order: Array) -> Iterator["_Visits"]:
+        """Give the rows of the working set's objects, in some order of their places there."""
+        yield _Visits(self.dense, self.csr, objects[order], order, scored=False)
+
+    def blank_state(self, objects: Array, K: int) -> Array:
+        """Return zeros in the shape of what sweeps keep up to date, which here is theta."""
+        return np.zeros((self.M, K), order=self.layout)
+
+    def to_theta(self, state: Array, duals: "_Duals", rate: float) -> Array:
+        return np.ascontiguousarray(state)
+
+    def square_change(self, state: Array, before: Array, duals: "_Duals", rates: Array) -> float:
+        """Return by how much sum_j |theta_j|^2 / rates_j has grown."""
+        return float(np.einsum("jk,jk->j", state - before, state + before) @ (1 / rates))
+
+
+class _Dense(_Features):
+    layout = "F"
+
+    def __init__(self, Z: Array) -> None:
+        self.Z = self.dense = Z
+        self.X = Z[:, 1:]
+        self.n, self.M = Z.shape
+        self.row_cost = self.M
+
+    def take(self, rows: Array) -> "_Dense":
+        return _Dense(self.Z[rows])
+
+    def column_squares(self) -> Array:
+        return np.einsum("ij,ij->j", self.X, self.X) / self.n
+
+    def row_squares(self, factors: Array) -> Array:
+        return np.einsum("ij,ij,j->i", self.Z, self.Z, factors)
+
+    def inner_products(self) -> Array:
+        """Return X X', of which only the upper triangle counts."""
+        return blas.dsyrk(1.0, self.X.T, trans=True, lower=True).T
+
+
+class _Sparse(_Features):
+    layout = "C"
+
+    def __init__(self, X: Matrix) -> None:
+        self.X = X
+        self.n = X.shape[0]
+        self.M = X.shape[1] + 1
+        # Unsigned indices spare the kernels a test for negative ones.
+        self.csr = X.indptr.astype(np.uint64), X.indices.view(f"u{X.indices.itemsize}"), X.data
+        self.row_cost = _SPARSE_COST * (X.nnz / self.n + 1)
+
+    @cached_property
+    def Z(self) -> Matrix:
+        return sparse.hstack([sparse.csr_array(np.ones((self.n, 1))), self.X], "csr")
+
+    def take(self, rows: Array) -> "_Sparse":
+        return _Sparse(self.X[rows])
+
+    def _squared(self) -> Matrix:
+        return sparse.csr_array((self.X.data**2, self.X.indices, self.X.indptr), self.X.shape)
+
+    def column_squares(self) -> Array:
+        return np.ones(self.n) @ self._squared() / self.n
+
+    def row_squares(self, factors: Array) -> Array:
+        return factors[0] + self._squared() @ factors[1:]
+
+    def inner_products(self) -> Array:
+        return (self.X @ self.X.T).toarray(order="C")
+
+
+@_kernel
+def _scores(dense: Array | None, csr: Arrays | None, start: int, stop: int, theta: Array) -> Array:
+    """Return the K x n scores of a range of objects."""
+    K = theta.shape[1]
+    scores = np.empty((K, stop - start))
+    if dense is not None:
+        np.dot(theta.T, dense[start:stop].T, scores)
+    if csr is not None:
+        starts, columns, values = csr
+        W = theta[1:]
+        sums = np.empty(K)
+        for i in range(start, stop):
+            for k in range(K):
+                sums[k] = theta[0, k]
+            for entry in range(starts[i], starts[i + 1]):
+                j, x = columns[entry], values[entry]
+                for k in range(K):
+                    sums[k] += x * W[j, k]
+            for k in range(K):
+                scores[k, i - start] = sums[k]
+    return scores
+
+
+@_kernel
+def _add_product(
+    dense: Array | None, csr: Arrays | None, start: int, G: Array, total: Array
+) -> None:
+    """Add Z' G' to `total`, for the objects from `start` on."""
+    K, n = G.shape
+    if dense is not None:
+        product = np.dot(dense[start : start + n].T, G.T, np.empty(total.shape))
+        for j in range(len(total)):
+            for k in range(K):
+                total[j, k] += product[j, k]
+    if csr is not None:
+        starts, columns, values = csr
+        W = total[1:]
+        for i in range(n):
+            for k in range(K):
+                if G[k, i] != 0:
+                    total[0, k] += G[k, i]
+                    for entry in range(starts[start + i], starts[start + i + 1]):
+                        W[columns[entry], k] += G[k, i] * values[entry]
+
+
+@_kernel
+def _gram(
+    dense: Array | None, csr: Arrays | None, M: int, rows: Array, weight: Array, tile: int
+) -> Array:
+    """Return the sum of weight z z' over some objects."""
+    gram = np.zeros((M, M))
+    if dense is not None:
+        plain = np.empty((min(tile, len(rows)), M))
+        weighted = np.empty(plain.shape)
+        for start in range(0, len(rows), tile):
+            size = min(tile, len(rows) - start)
+            for r in range(size):
+                i, factor = np.uintp(rows[start + r]), weight[start + r]
+                for a in range(M):
+                    plain[r, a] = dense[i, a]
+                    weighted[r, a] = factor * dense[i, a]
+            _add_product(plain, None, 0, weighted[:size].T, gram)
+    if csr is not None:
+        starts, columns, values = csr
+        for r in range(len(rows)):
+            first, last = starts[rows[r]], starts[rows[r] + 1]
+            gram[0, 0] += weight[r]
+            for entry in range(first, last):
+                row = gram[np.intp(columns[entry]) + 1]
+                factor = weight[r] * values[entry]
+                row[0] += factor
+                for other in range(first, entry + np.uint64(1)):
+                    row[columns[other] + np.uint64(1)] += factor * values[other]
+        for a in range(M):
+            for b in range(a):
+                gram[b, a] = gram[a, b]
+    return gram
+
+
+# ---- The loss at a point -------------------------------------------------------------------------
+#
+# From here on the unknown is theta = V U'. Its rows sum to zero, and |W|^2 = 2 |theta[1:]|^2.
+
+_PENALTY_SHARE = 0.01  # a penalty below this share of L tightens the tolerance, so that W is sharp
+_LEAST_GAP = 1e-12  # the share of L down to which a duality gap can be told
+_FLAT_WIDTHS = 4  # plus kappa: how far an intercept that meets no curvature may be from the best
+_FLAT_TOLERANCE = 1e-6  # since that is an estimate, it is held to at least this
+_NOISY_ERRORS = 1e-4  # the slope of errors below this share of L is partly rounding
+_FIRM = 0.01  # a margin pins the intercept if it lies this share of the width inside the curve
+_PROJECTION_PASSES = 10_000
+
+
+class _Point(NamedTuple):
+    """A theta, and what the loss is there. Nothing changes a point once it is made."""
+
+    theta: Array
+    Q: Array
+    errors: float
+    penalty: float
+    curved: int  # the number of margins that have curvature
+    gradient: Any = None
+    duals: "_Duals | None" = None  # those from which dual ascent made theta
+
+    @property
+    def value(self) -> float:
+        return self.errors + self.penalty
+
+    @property
+    def V(self) -> Array:
+        return self.theta @ (2 * _simplex(len(self.Q)))
+
+
+class _Loss:
+    """L as a function of theta, for some objects and a model."""
+
+    def __init__(self, data: Any, y: Array, weight: Array, model: _Model, each: Any = map) -> None:
+        self.data = data
+        self.y = y
+        self.weight = weight
+        self.model = model
+        self.each = each  # `map`, perhaps over threads
+        self.rate = 1 / (4 * model.lambda_)  # at the optimum, theta[1:] = -rate X' G'
+
+    def with_width(self, width: float) -> "_Loss":
+        model = self.model._replace(kappa=width - 1)
+        return _Loss(self.data, self.y, self.weight, model, self.each)
+
+    @cached_property
+    def softness(self) -> float:
+        """How far a typical curved margin must deepen to raise its derivative by 1."""
+        return self.model.width * self.y.size / float(self.weight.sum())
+
+    def sum(self, task: Callable[[int, int], tuple[Any, ...]], K: int) -> Any:
+        """Add up a task's results over the blocks, in order, so that threads change nothing."""
+        blocks = self.data.blocks(K)
+        if len(blocks) == 1:
+            return task(*blocks[0])
+        results = self.each(lambda block: task(*block), blocks)
+        return reduce(lambda total, more: tuple(map(np.add, total, more)), results)
+
+    def at(self, theta: Array, slope: bool = False) -> _Point:
+        """Evaluate the loss, and with `slope` its gradient."""
+        data, K = self.data, theta.shape[1]
+        if isinstance(data, _KernelRows):
+            Q, square = data.scores(theta)
+            _to_margins(Q, self.y)
+            errors = _errors(Q, self.y, self.weight, *self.model.hinge)[2].sum()
+            return _Point(theta, Q, float(errors), square / (2 * self.rate), 0)
+        Q = np.empty((K, data.n))
+        objects = data.dense, data.csr, self.y, self.weight, data.tile(theta.size)
+        task = partial(_evaluate, *objects, *self.model.hinge, theta, slope, Q)
+        errors, curved, gradient = self.sum(task, K)
+        if slope:
+            gradient[1:] += theta[1:] / self.rate
+        penalty = _dot(theta[1:], theta[1:]) / (2 * self.rate)
+        return _Point(theta, Q, float(errors), penalty, int(curved), gradient if slope else None)
+
+    def between(self, here: _Point, there: _Point, step: float) -> tuple[float, float, float]:
+        """Return the errors and their two derivatives, at `step` on the line from here to there."""
+        task = partial(_probe, here.Q, there.Q, step, self.y, self.weight, *self.model.hinge)
+        errors, slope, bend = self.sum(task, len(here.Q))
+        return float(errors), float(slope), float(bend)
+
+    def rescored(self, point: _Point) -> _Point:
+        """Evaluate a point that was made with another hinge."""
+        return _Point(point.theta, point.Q, self.between(point, point, 0.0)[0], point.penalty, 0)
+
+    def resistance(self, point: _Point, flow: float) -> float:
+        return _resistance(point.Q, self.y, self.weight, self.model.width, flow)
+
+    def is_near_least(self, point: _Point, gap: float, imbalance: Array, tolerance: float) -> bool:
+        """Tell whether a duality gap puts L within `tolerance` (relative) of the least.
+
+        The gap is a bound only if G sums to zero over the objects, and `imbalance` is that sum.
+        Curved margins that link all classes can take it up, at a cost in its square. Without
+        them the errors may be flat in t, and then that slope must not matter over a few widths.
+        """
+        allowed = _allowed(point, tolerance)
+        square = _dot(imbalance, imbalance)
+        gap = (math.sqrt(abs(gap)) + math.sqrt(self.rate * self.data.spread * square / 2)) ** 2
+        if not gap <= allowed:
+            return False
+        flow = float(abs(imbalance).sum()) / 2
+        curved = flow * flow * self.resistance(point, flow) / 2 if flow else 0.0
+        flat = math.sqrt(square) * (_FLAT_WIDTHS + self.model.kappa)
+        flat *= min(1, point.errors / (_NOISY_ERRORS * point.value + _TINY))
+        return gap + min(curved, flat * max(1, tolerance / _FLAT_TOLERANCE)) <= allowed
+
+
+def _allowed(point: _Point, tolerance: float) -> float:
+    """Return the duality gap at which to stop."""
+    size = min(point.value, point.penalty / _PENALTY_SHARE)
+    return max(tolerance * size, _LEAST_GAP * point.value, _TINY)
+
+
+def _dot(a: Array, b: Array) -> float:
+    return blas.ddot(a.ravel(), b.ravel()) if a.size else 0.0
+
+
+@contextmanager
+def _threads(data: Any, K: int, n_threads: int) -> Iterator[Any]:
+    """Give a `map` that uses threads, unless they would only get in the way of BLAS's."""
+    serial_blas = isinstance(data, _Features) and _MIN_TILE * data.row_cost * K <= _BLAS_SERIAL
+    threaded = n_threads > 1 and serial_blas and len(data.blocks(K)) > 2
+
+    def each(task: Callable[[Any], Any], blocks: list[Any]) -> Iterable[Any]:
+        with suppress(RuntimeError):  # Python starts no tasks once the main thread has ended
+            return pool.map(task, blocks) if pool else map(task, blocks)
+        return map(task, blocks)
+
+    with ThreadPoolExecutor(n_threads) if threaded else nullcontext() as pool:
+        yield each
+
+
+@_kernel
+def _evaluate(
+    dense: Array | None, csr: Arrays | None, y: Array, weight: Array, tile: int,
+    p: float | None, kappa: float, theta: Array, slope: bool, margins: Array, start: int, stop: int,
+) -> tuple[float, int, Array]:  # fmt: skip
+    """Fill in a block's margins. Return its errors, its curved margins and its gradient."""
+    gradient = np.zeros((len(theta) if slope else 0, theta.shape[1]))
+    deepest_curved = kappa + 1 if p is None else math.inf
+    total = 0.0
+    curved = 0
+    for first in range(start, stop, tile):
+        last = min(stop, first + tile)
+        Q = _scores(dense, csr, first, last, theta)
+        _to_margins(Q, y[first:last])
+        G, _, errors = _errors(Q, y[first:last], weight[first:last], p, kappa)
+        for i in range(len(errors)):
+            total += errors[i]
+        for k in range(len(Q)):
+            kept = margins[k, first:last]
+            for i in range(len(kept)):
+                kept[i] = Q[k, i]
+                curved += 0 < 1 - Q[k, i] < deepest_curved
+        if slope:
+            _add_product(dense, csr, first, G, gradient)
+    return total, curved, gradient
+
+
+@_kernel
+def _bend(depth: float, derivative: float, p: float | None, kappa: float) -> float:
+    """Return a margin's own curvature, given the error's derivative in its depth.
+
+    An object's Hessian in its margins is the diagonal of these, less (p - 1) G G' / error.
+    """
+    width = kappa + 1
+    if p is None:
+        return derivative / depth if 0 < depth < width else 0.0
+    factor = 2 * p - 1 if depth < width else p - 1
+    return derivative * factor / (depth if depth < width else depth - width / 2) if depth > 0 else 0
 
 
 @_kernel
 def _probe(
-    Q: Array, dQ: Array, step: float, y: Array, weight: Array, norm: float | None, kappa: float,
-    out: Arrays,
-) -> Probe:  # fmt: skip
-    """Evaluate the weighted errors at the margins Q + step dQ.
-
-    `norm` is p, or None for 1: then Numba neither runs nor compiles the powers.
-
-    Returns their sum, its two derivatives in `step`, and the number of curved margins. `out` is
-    (G, work, five rows of zeros). G receives the derivatives in the scores. Object i's Hessian in
-    its margins is a diagonal less c[i] G[:, i] G[:, i]'. The rows of `work` receive
-    weight * |h|^(1-p), c, and that diagonal's mean effect on a score.
-    """
-    (K, n), (G, work, sums) = Q.shape, out
-    scale, power, p = work[0], work[1], 1.0 if norm is None else norm
-    value = first = second = curved = 0.0
-    for k in range(K):
-        if norm is not None:
-            for i in range(n):
-                power[i] = _hinge(1 - (Q[k, i] + step * dQ[k, i]), kappa)[0] + _TINY
-            _raise(power, p - 1)
-        for i in range(n):
-            rate, raised = dQ[k, i], 1.0 if norm is None else power[i]
-            error, slope, bend = _error(1 - (Q[k, i] + step * rate), raised, p, kappa)
-            G[k, i] = slope
-            sums[0, i] += error
-            sums[1, i] += slope
-            sums[2, i] += bend
-            sums[3, i] += slope * rate
-            sums[4, i] += bend * rate * rate
-            curved += bend > 0
-    if norm is not None:
-        for i in range(n):
-            scale[i] = 1 / sums[0, i] if sums[0, i] > 0 else 1.0
-        _raise(scale, 1 - 1 / p)
-    for i in range(n):
-        factor = weight[i] if norm is None else scale[i] * weight[i]
-        error, slope = factor * sums[0, i], factor * sums[3, i]
-        coupling = (p - 1) / (error + _TINY) if sums[0, i] > 0 else 0.0
-        value, first = value + error, first - slope
-        second += factor * sums[4, i] - coupling * slope * slope
-        work[0, i], work[1, i], work[2, i] = factor, coupling, factor * sums[2, i] * 2 / (K - 1)
-    for k in range(K):
-        for i in range(n):
-            G[k, i] *= scale[i]
-    for i in range(n):
-        G[y[i], i] = -scale[i] * sums[1, i]
-    return value, first, second, curved
-
-
-@_inlined
-def _margins(scores: Array, y: Array, own: float, Q: Array, start: int, work: Array) -> None:
-    """Turn the scores of the objects from `start` on into margins, `own` at their own class."""
-    (K, n), first = scores.shape, np.uintp(start)  # unsigned spares the test for a negative index
-    for i in range(np.uintp(n)):
-        work[0, i] = scores[y[first + i], i]
-    for k in range(K):
-        for i in range(np.uintp(n)):
-            Q[k, first + i] = own if y[first + i] == k else work[0, i] - scores[k, i]
-
-
-@_kernel
-def _dense_margins(
-    Z: Array, theta: Array, y: Array, own: float, Q: Array, tile: Array, work: Array
-) -> None:
-    size = tile.shape[1]
-    for done in range(0, len(Z), size):
-        start = min(done, len(Z) - size)  # the last tile overlaps the one before
-        _margins(np.dot(theta.T, Z[start : start + size].T, tile), y, own, Q, start, work)
-
-
-@_kernel
-def _add(A: Array, factor: float, B: Array) -> None:
-    for i in range(len(A)):
-        for j in range(A.shape[1]):
-            A[i, j] += factor * B[i, j]
-
-
-@_kernel
-def _dense_gradient(Z: Array, G: Array, total: Array, part: Array, tile: Array) -> None:
-    K, size = tile.shape
-    for done in range(0, len(Z), size):
-        start = min(done, len(Z) - size)
+    here: Array, there: Array, step: float, y: Array, weight: Array, p: float | None, kappa: float,
+    start: int, stop: int,
+) -> tuple[float, float, float]:  # fmt: skip
+    """Do `_Loss.between` for a block."""
+    K = len(here)
+    total = slope = bend = 0.0
+    for first in range(start, stop, _MAX_TILE):
+        last = min(stop, first + _MAX_TILE)
+        n = last - first
+        Q = np.empty((K, n))
+        change = np.empty((K, n))
         for k in range(K):
-            for i in range(size):
-                tile[k, i] = G[k, np.uintp(start + i)] if start + i >= done else 0.0
-        _add(total, 1.0, np.dot(Z[start : start + size].T, tile.T, part))
-
-
-@_inlined
-def _gram(Z: Array, picked: Array, weight: Array, space: Arrays) -> Array:
-    """Return the sum of weight[r] z z' over the rows z = Z[picked[r]], kept in `space`."""
-    (sums, tiles), M = space, Z.shape[1]
-    for a in range(M):
-        for b in range(M):
-            sums[0, a, b] = 0.0
-    for start in range(0, len(picked), tiles.shape[1]):
-        size = min(tiles.shape[1], len(picked) - start)
-        for r in range(size):
-            i, factor = np.uintp(picked[start + r]), weight[start + r]
-            for a in range(M):
-                tiles[0, r, a] = Z[i, a]
-                tiles[1, r, a] = factor * Z[i, a]
-        _add(sums[0], 1.0, np.dot(tiles[0, :size].T, tiles[1, :size], sums[1]))
-    return sums[0]
-
-
-@_inlined
-def _bend(state: Array, K: int, p: float, kappa: float) -> None:
-    """Overwrite the margins in a block's state with their curvatures, which are in step with G."""
-    for k in range(K):
-        for i in range(state.shape[1]):
-            _, slope, bend = _error(1 - state[k, i], 1.0, p, kappa)
-            state[k, i] = state[K + k, i] * (bend / slope) if slope > 0 else 0.0
+            old, new = here[k, first:last], there[k, first:last]
+            for i in range(n):
+                change[k, i] = new[i] - old[i]
+                Q[k, i] = old[i] + step * change[k, i]
+        G, _, errors = _errors(Q, y[first:last], weight[first:last], p, kappa)
+        slopes = np.zeros(n)
+        for k in range(K):
+            for i in range(n):
+                slopes[i] -= G[k, i] * change[k, i]
+                bend += _bend(1 - Q[k, i], G[k, i], p, kappa) * change[k, i] ** 2
+        for i in range(n):
+            total += errors[i]
+            slope += slopes[i]
+            if p is not None:
+                bend -= (p - 1) * slopes[i] ** 2 / (errors[i] + _TINY)
+    return total, slope, bend
 
 
 @_kernel
-def _add_hessian(
-    Z: Array, rows: Array, y: Array, state: Array, model: tuple[float, ...], ridge: Array,
-    H: Array, picked: Array, space: Arrays,
-) -> None:  # fmt: skip
-    """Add the objects Z[rows] to H's upper blocks: one Gram matrix per pair of classes.
+def _resistance(Q: Array, y: Array, weight: Array, width: float, flow: float) -> float:
+    """Link all classes by margins that stay curved if their derivatives change by `flow`.
 
-    `state` is a copy of their Q, G and work. It is overwritten, like `picked`.
+    Return the sum of the links' inverse curvatures, or infinity if there are too few links.
     """
-    (p, kappa, share), K, n, M = model, len(H) + 1, len(rows), Z.shape[1]
-    weight, c = state[2 * K], state[2 * K + 1]
-    _bend(state, K, p, kappa)
+    K, n = Q.shape
+    group = np.zeros(K)
+    for k in range(K):
+        group[k] = k
+    links = 0
+    total = 0.0
+    for i in range(n):
+        rival = 0
+        for k in range(K):
+            rival = k if Q[k, i] < Q[rival, i] else rival
+        depth = 1 - Q[rival, i]
+        ours, theirs = group[y[i]], group[rival]
+        if ours != theirs and weight[i] * min(depth, width - depth) > flow * width:
+            for k in range(K):
+                group[k] = ours if group[k] == theirs else group[k]
+            links += 1
+            total += width / weight[i]
+            if links == K - 1:
+                return total
+    return math.inf
+
+
+def _with_central_intercept(loss: _Loss, point: _Point) -> _Point:
+    """Of the best intercepts, take the one that maps the mean object nearest to the centre."""
+    if loss.resistance(point, _FIRM * loss.model.width / loss.softness) < math.inf:
+        return point  # there is only one
+    room = _room(point.Q, loss.y, loss.model.p, loss.model.width)
+    # Up to a shift, the scores are minus the margins, with 0 for the 1 at an object's own class.
+    own = np.bincount(loss.y, loss.weight, len(room))
+    mean = (own - point.Q @ loss.weight) / loss.weight.sum()
+    theta = point.theta.copy()
+    theta[0] += _nearest_shift(mean.mean() - mean, room)
+    moved = loss.at(theta)
+    return moved if moved.value <= point.value * (1 + _RESOLVED) else point
+
+
+@_kernel
+def _room(Q: Array, y: Array, p: float, width: float) -> Array:
+    """Return how far t_k may rise against t_j, at [j, k], while the errors stay linear in t."""
+    K, n = Q.shape
+    room = np.full((K, K), math.inf)
+    for i in range(n):
+        n_errors = 0
+        for k in range(K):
+            n_errors += 1 - Q[k, i] > _FIRM * width
+        for k in range(K):
+            depth = 1 - Q[k, i]
+            if depth < (1 - _FIRM) * width or (p > 1 and n_errors > 1):
+                room[y[i], k] = min(room[y[i], k], max(0.0, -depth))
+            if depth > _FIRM * width:
+                spare = max(0.0, depth - width) if p == 1 or n_errors == 1 else 0.0
+                room[k, y[i]] = min(room[k, y[i]], spare)
+    return room
+
+
+@_kernel
+def _nearest_shift(wanted: Array, room: Array) -> Array:
+    """Project onto the shifts with shift[k] - shift[j] <= room[j, k], by Hildreth's method."""
+    shift = wanted.copy()
+    pushes = np.zeros(room.shape)
+    for _ in range(_PROJECTION_PASSES):
+        largest = 0.0
+        for j in range(len(room)):
+            for k in range(len(room)):
+                push = max((shift[k] - shift[j] - room[j, k]) / 2, -pushes[j, k])
+                pushes[j, k] += push
+                shift[k] -= push
+                shift[j] += push
+                largest = max(largest, abs(push))
+        if largest < _ROUNDING / len(room):
+            break
+    return shift
+
+
+# ---- Newton's method -----------------------------------------------------------------------------
+
+_MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
+_SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
+_MEMORY = 6  # the steps that L-BFGS remembers
+_SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
+_SHORT_PRICE = 0.4  # what such a step counts towards a new Hessian, in factorizations
+_INTERCEPT_STEP = 100  # the longest step for an intercept that meets no curvature
+_INTERCEPT_RIDGE = 1e-10  # times L: keeps its system regular where its slope is zero too
+_LIFTS = 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0  # of a diagonal, if rounding makes a matrix indefinite
+_STIFF = 1e12  # curvature over the penalty's, beyond which Woodbury's identity loses all digits
+_FLAT_SLOPE = 0.3  # a line search ends at this share of the first slope
+_MAX_PROBES = 60
+_LONGER, _SHORTER = 4, 8  # the factors by which a line search looks for a bracket
+_FIRST_WIDTH = 1.01  # margins start at 0, which must lie on the curved part
+_WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width changes
+_FAR = 0.01  # a gain above this share of the errors shows that the optimum is far
+_SETTLED = 0.1  # a width is done with when the gain is this share of what widening hides
+_IDLE_HESSIAN, _IDLE_WIDTH = 2, 3  # the idle iterations after which these are renewed
+_IDLE_EXACT, _IDLE_ESTIMATED = 8, 200  # and after which the search ends, by the kind of Hessian
+_HARD_WIDTHS = 8  # the widths to try for a hard margin
+_HARD_TOLERANCE = 1e-10  # what float64 allows on those
+_STRETCH_COST = 4e-9  # the share of L that stretching costs, if one margin is 20 times too deep
+
+_Descent = Generator[tuple[_Point, bool], None, _Point]  # `_Steps` that return their last point
+
+
+def _newton(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
+    """Newton's method, to the end."""
+    point = yield from _descend(loss, start, tolerance)
+    if not _is_resolved(point, 2 * _NARROW):
+        yield from _hard_margin(loss, point, tolerance)
+
+
+def _is_resolved(point: _Point, times: float = 1) -> bool:
+    """Tell whether the errors are more than rounding beside the penalty."""
+    return point.errors > times * _RESOLVED * point.value
+
+
+def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
+    """Descend along Newton directions, on a hinge that is first widened and then narrowed.
+
+    A sharp hinge, like a tiny penalty, leaves few margins on the curved part, so the Hessian
+    foresees little and steps are short. A wider hinge is easier, and its minimiser is a good
+    start for a narrower one.
+    """
+    wide = loss
+    if loss.model.width < _FIRST_WIDTH and not start.theta.any():
+        wide = loss.with_width(_FIRST_WIDTH)
+    point = wide.at(start.theta, slope=True)
+    inverse = _InverseHessian()
+    narrowed = False
+    idle = 0  # iterations since the last progress
+    record = math.inf  # the gradient can still fall when the loss no longer shows it
+    while idle < (_IDLE_EXACT if inverse.exact else _IDLE_ESTIMATED):
+        inverse.renew(wide, point)
+        direction = inverse.times(-point.gradient)
+        gain = -_dot(point.gradient, direction)
+        step, reached = _line_search(wide, point, direction, gain)
+        gap = loss.rate * _dot(reached.gradient[1:], reached.gradient[1:]) / 2
+        steepness = _dot(reached.gradient, reached.gradient)
+        if reached.value < point.value * (1 - _ROUNDING) or steepness < record / 2:
+            idle = 0
+        elif reached.curved <= point.curved:  # bringing a margin onto the curve is progress too
+            idle += 1
+        record = steepness if steepness < record / 2 else record
+        inverse.learn(step, direction, reached.gradient - point.gradient, idle)
+        point = reached
+
+        true = point if wide is loss else loss.rescored(point)
+        yield true, wide is loss and loss.is_near_least(point, gap, point.gradient[0], tolerance)
+
+        width = wide.model.width
+        hidden = min(point.errors, true.errors - point.errors)
+        if not narrowed and inverse.exact and 0 < step < _SHORT and gain > _FAR * point.errors:
+            width = min(_WIDEN * width, MAX_MAGNITUDE)
+        elif wide is not loss and (idle > _IDLE_WIDTH or gain <= _SETTLED * hidden):
+            if point.errors > 0 and not _is_resolved(point, 2 * _NARROW):
+                return point  # a narrower hinge could not be resolved
+            width /= _NARROW
+            narrowed = True
+        else:
+            continue
+        wide = loss.with_width(width) if width > loss.model.width else loss
+        point = wide.at(point.theta, slope=True)
+        inverse.steps.clear()
+        idle = 0
+        record = math.inf
+
+    # Rounding in the gradient can keep its bound from ever being met. Then trust Newton's step.
+    if wide is loss and inverse.exact and _is_resolved(point):
+        yield point, abs(gain) <= tolerance * point.value
+    return point
+
+
+def _hard_margin(loss: _Loss, point: _Point, tolerance: float) -> _Steps:
+    """Finish a fit whose margins fall short of 1 by less than float64 can tell.
+
+    A wider hinge lies below the true one, so its least loss is a lower bound. Once it is just
+    wide enough to resolve, stretching its minimiser until no error is left all but meets that.
+    """
+    least = loss.rescored(point)
+    # Where a margin's pull balances the penalty, it falls short by about this much per unit width.
+    shortfall = point.penalty / loss.weight.mean() / (point.curved + 1) + _TINY
+    width = max(loss.model.width, _RESOLVED / shortfall)
+    for _ in range(_HARD_WIDTHS):
+        width *= _WIDEN
+        done = False
+        steps = _descend(loss.with_width(width), point, max(tolerance / 4, _HARD_TOLERANCE))
+        for point, done in steps:
+            stretched = loss.at(point.theta / np.clip(point.Q.min(), 1 / 2, 1))
+            least = min(least, stretched, key=lambda point: point.value)
+            yield least, False
+            if done:
+                break
+        if done and _is_resolved(point, _WIDEN):
+            yield least, least.value <= point.value * (1 + max(tolerance / 2, _STRETCH_COST))
+            return
+
+
+def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> tuple[float, _Point]:
+    """Go roughly to the least loss along `direction`, on which L starts at the slope `-gain`."""
+    if not 0 < gain < math.inf:
+        return 0.0, point
+
+    def is_good(value: float, slope: float) -> bool:
+        return abs(slope) <= _FLAT_SLOPE * gain and value <= point.value * (1 + _ROUNDING)
+
+    full = loss.at(point.theta + direction, slope=True)
+    slope = _dot(full.gradient, direction)
+    if is_good(full.value, slope):
+        return 1.0, full
+    penalty_slope = _dot(point.theta[1:], direction[1:]) / loss.rate
+    penalty_bend = _dot(direction[1:], direction[1:]) / loss.rate
+    low, step, high = 0.0, 1.0, math.inf
+    bend = slope + gain
+    for _ in range(_MAX_PROBES):
+        low, high = (step, high) if slope < 0 else (low, step)
+        if high - low < _ROUNDING * low:
+            break
+        step = step - slope / bend if bend > 0 else math.inf
+        if low == 0 and not 0 < step < high:  # Newton's guess has left the bracket
+            step = high / _SHORTER
+        elif low > 0 and not low < step < min(high, _WIDEN * low):
+            step = _LONGER * low if high == math.inf else math.sqrt(low * high)
+        errors, slope, bend = loss.between(point, full, step)
+        value = errors + point.penalty + step * (penalty_slope + step * penalty_bend / 2)
+        slope += penalty_slope + step * penalty_bend
+        bend += penalty_bend
+        if is_good(value, slope):
+            break
+    del full  # its margins need not be held beside the next point's
+    return step, loss.at(point.theta + step * direction, slope=True)
+
+
+class _InverseHessian:
+    """An estimate of the inverse Hessian: a factored matrix, corrected by L-BFGS.
+
+    The first matrix treats all classes alike and is cheap. The true Hessian replaces it, and is
+    renewed, whenever the iterations made since have cost as much as factoring it does. On tall
+    data it is built from a share of the objects, which doubles each time.
+    """
+
+    def __init__(self) -> None:
+        self.solve: Any = None
+        self.steps: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
+        self.sample = _SAMPLE
+        self.exact = False  # whether it is the true Hessian's inverse at this point
+        self.paid = 0.0  # the share of a factorization's cost
+
+    def renew(self, loss: _Loss, point: _Point) -> None:
+        """Factor the Hessian at `point`, if that is due."""
+        share = min(1.0, self.sample * point.theta.size / (point.curved + 1))
+        costs = _newton_costs(loss, len(point.Q), point.curved, share)
+        self.paid += costs.iteration / min(costs.whole, costs.margins)
+        due = self.paid >= 1 and min(costs.whole, costs.margins) < math.inf
+        self.exact = due and (share == 1 or costs.margins < costs.whole)
+        if self.solve and not due:
+            return
+        self.solve = None  # frees the old factor
+        self.steps.clear()
+        self.paid = 0.0
+        ridge = np.full(len(point.theta), 1 / loss.rate)
+        slope = blas.dnrm2(point.gradient[0])
+        size = 1 + blas.dnrm2(point.theta[0])  # large if outliers pull the centre away
+        ridge[0] = (slope / _INTERCEPT_STEP + _INTERCEPT_RIDGE * point.value / size) / size + _TINY
+        if due and costs.whole <= costs.margins:
+            self.solve = _factor_whole(loss, point, ridge, share)
+            self.sample *= 2 if share < 1 else 1
+        elif due or len(ridge) > _MAX_FACTOR:
+            self.solve = _factor_margins(loss, point, ridge)
+        else:
+            self.solve = _factor_average(loss, point, ridge)
+
+    def learn(self, step: float, direction: Array, change: Array, idle: int) -> None:
+        """Take in how the gradient changed. Steps that are short or idle hasten a renewal."""
+        self.paid += _SHORT_PRICE if step < _SHORT else 0
+        self.paid += 1 if idle > _IDLE_HESSIAN else 0
+        curvature = step * _dot(direction, change)
+        if curvature > 0:
+            self.steps.append((step * direction.ravel(), change.ravel(), curvature))
+
+    def times(self, vector: Array) -> Array:
+        """Multiply by `vector`, which is overwritten, in L-BFGS's two loops."""
+        flat = vector.ravel()
+        shares = []
+        for step, change, curvature in reversed(self.steps):
+            shares.append(blas.ddot(step, flat) / curvature)
+            flat = blas.daxpy(change, flat, a=-shares[-1])
+        flat = self.solve(flat.reshape(vector.shape)).ravel()
+        for step, change, curvature in self.steps:
+            flat = blas.daxpy(step, flat, a=shares.pop() - blas.ddot(change, flat) / curvature)
+        # Each row of theta sums to zero, and no later step would undo a drift from that.
+        product = flat.reshape(vector.shape)
+        return product - product.sum(axis=1, keepdims=True) / product.shape[1]
+
+
+class _Curvature(NamedTuple):
+    """Some objects' Hessians in their margins: diag(bends) - coupling G G'."""
+
+    rows: Array
+    y: Array
+    G: Array
+    bends: Array
+    coupling: Array
+
+
+def _curvature(loss: _Loss, point: _Point, share: float, start: int, stop: int) -> _Curvature:
+    """Return the curvature of a share of a block's objects, weighted to stand in for them all."""
+    rows = start + (point.Q[:, start:stop].min(axis=0) < 1).nonzero()[0]
+    if share < 1:
+        rows = rows[_scatter(rows) < share]
+    Q = point.Q.take(rows, axis=1)
+    y = loss.y[rows]
+    G, _, errors = _errors(Q, y, loss.weight[rows] / share, *loss.model.hinge)
+    _to_bends(Q, G, *loss.model.hinge)
+    return _Curvature(rows, y, G, Q, (loss.model.p - 1) / (errors + _TINY))
+
+
+def _scatter(rows: Array) -> Array:
+    """Spread objects evenly from 0 to 1, by the golden ratio, in no pattern of the data's."""
+    turns = rows * ((math.sqrt(5) - 1) / 2)
+    return turns - np.floor(turns)
+
+
+@_kernel
+def _to_bends(Q: Array, G: Array, p: float | None, kappa: float) -> None:
+    for k in range(len(Q)):
+        for i in range(Q.shape[1]):
+            Q[k, i] = _bend(1 - Q[k, i], G[k, i], p, kappa)
+
+
+def _cholesky(build: Callable[[], Array]) -> Array:
+    """Return the lower Cholesky factor of a matrix, of which the upper triangle is read."""
+    for lift in _LIFTS:
+        matrix = build()
+        if lift:
+            np.fill_diagonal(matrix, matrix.diagonal() * (1 + lift))
+        L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
+        if not failed:
+            break
+    return L
+
+
+def _solve(L: Array, b: Array) -> Array:
+    """Solve L L' x = b for a vector, several times faster than LAPACK's dpotrs does."""
+    return blas.dtrsv(L, blas.dtrsv(L, b, lower=True), lower=True, trans=1)
+
+
+def _factor_whole(loss: _Loss, point: _Point, ridge: Array, share: float) -> Solve:
+    """Factor the Hessian. Scores matter only up to a shift, so the last class's is held still."""
+    data = loss.data
+    M, K = point.theta.shape
+
+    def block_hessian(start: int, stop: int) -> tuple[Array]:
+        curvature = _curvature(loss, point, share, start, stop)
+        # The penalty falls on the scores less their mean, and thus evenly on the pairs of classes.
+        pair_ridge = ridge * ((stop - start) / (data.n * K))
+        return (_hessian(data.dense, data.csr, data.tile(M * M), *curvature, pair_ridge),)
+
+    L = _cholesky(lambda: loss.sum(block_hessian, K)[0])
+
+    def solve(b: Array) -> Array:
+        x = np.zeros((M, K))
+        x[:, :-1] = _solve(L, b.T[:-1].ravel()).reshape(K - 1, M).T
+        return x
+
+    return solve
+
+
+@_kernel
+def _hessian(
+    dense: Array | None, csr: Arrays | None, tile: int,
+    rows: Array, y: Array, G: Array, bends: Array, coupling: Array, ridge: Array,
+) -> Array:  # fmt: skip
+    """Return the upper blocks of the Hessian, from one Gram matrix for each pair of classes."""
+    K, n = G.shape
+    M = len(ridge)
+    H = np.zeros(((K - 1) * M, (K - 1) * M))
+    picked = np.empty(n, np.intp)
+    weight = np.empty(n)
     for j in range(K - 1):
         for k in range(j + 1, K):
             for i in range(n):
-                own = state[k, i] * (y[i] == j) + state[j, i] * (y[i] == k)
-                weight[i] = (own + c[i] * state[K + j, i] * state[K + k, i]) / share
+                own = bends[k, i] if y[i] == j else bends[j, i] if y[i] == k else 0.0
+                weight[i] = own + coupling[i] * G[j, i] * G[k, i]
             size = 0
             for i in range(n):  # drops the zeros in place; a branch would be mispredicted
-                picked[np.uintp(size)], weight[np.uintp(size)] = rows[i], weight[i]
+                picked[np.uintp(size)] = rows[i]
+                weight[np.uintp(size)] = weight[i]
                 size += weight[i] != 0
-            gram = _gram(Z, picked[:size], weight, space)
+            gram = _gram(dense, csr, M, picked[:size], weight, tile)
             for a in range(M):
                 gram[a, a] += ridge[a]
-                for b in range(M):
-                    H[j, a, j, b] += gram[a, b]
-                for b in range(M if k < K - 1 else 0):
-                    H[k, a, k, b] += gram[a, b]
-                    H[j, a, k, b] -= gram[a, b]
+                _add(H[j * M + a, j * M :], 1.0, gram[a])
+                if k < K - 1:
+                    _add(H[k * M + a, k * M :], 1.0, gram[a])
+                    _add(H[j * M + a, k * M :], -1.0, gram[a])
+    return H
 
 
 @_kernel
-def _cholesky(A: Array) -> bool:
-    """Overwrite A's upper triangle with R, where R' R = A; return whether that failed."""
-    for i in range(len(A)):
-        for k in range(i):
-            above = A[k, i]
-            for j in range(np.uintp(i), np.uintp(len(A))):
-                A[i, j] -= above * A[k, j]
-        if not A[i, i] > 0:
-            return True
-        root = math.sqrt(A[i, i])
-        for j in range(i, len(A)):
-            A[i, j] /= root
-    return False
+def _add(total: Array, factor: float, more: Array) -> None:
+    for j in range(len(more)):
+        total[j] += factor * more[j]
+
+
+def _factor_average(loss: _Loss, point: _Point, ridge: Array) -> Solve:
+    """Factor the Hessian's mean over the classes, which has one unknown per feature."""
+    data = loss.data
+    M, K = point.theta.shape
+    share = min(1.0, _SAMPLE * M / data.n)
+
+    def block_gram(start: int, stop: int) -> tuple[Array]:
+        curvature = _curvature(loss, point, share, start, stop)
+        weight = curvature.bends.sum(axis=0) * 2 / (K - 1)
+        return (_gram(data.dense, data.csr, M, curvature.rows, weight, data.tile(M * M)),)
+
+    L = _cholesky(lambda: loss.sum(block_gram, K)[0] + np.diag(ridge))
+    return lambda b: lapack.dpotrs(L, b, lower=True)[0]
+
+
+def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
+    """Factor the Hessian by Woodbury's identity, with one unknown for each curved margin.
+
+    The errors' Hessian is a sum of squares of kron(z, e), with a row e of E for each of those.
+    """
+    rows, y, G, bends, coupling = _curvature(loss, point, 1.0, 0, loss.data.n)
+    k, i = bends.nonzero()
+    root = np.sqrt(bends[k, i])
+    # An object's Hessian is root (I - coupling u u') root, whose middle has a square root like it.
+    u = G[k, i] / root
+    rest = np.sqrt(np.maximum(0, 1 - np.bincount(i, coupling[i] * u * u)[i]))
+    kept = np.argsort(-G[k, i], kind="stable")[:_MAX_FACTOR]
+    k, i, root, u, rest = k[kept], i[kept], root[kept], u[kept], rest[kept]
+    E = G.T[i] * (-coupling[i] * u / (1 + rest))[:, None]
+    E[np.arange(i.size), k] += root
+    E[np.arange(i.size), y[i]] -= root
+    rates = 1 / ridge[:, None]
+    rates[0] = min(rates[0, 0], _INTERCEPT_STEP * (loss.rate * loss.data.spread + loss.softness))
+    if not i.size:
+        return lambda b: rates * b
+    data = loss.data.take(rows[i])
+
+    def build() -> Array:
+        matrix = data.inner_products()
+        matrix *= loss.rate
+        matrix += rates[0]
+        matrix *= blas.dsyrk(1.0, E.T, trans=True, lower=True).T
+        np.fill_diagonal(matrix, matrix.diagonal() + 1)
+        return matrix
+
+    L = _cholesky(build)
+
+    def solve(b: Array) -> Array:
+        moves = np.einsum("ki,ik->i", _scores(data.dense, data.csr, 0, data.n, rates * b), E)
+        resisted = np.zeros(b.shape)
+        _add_product(
+            data.dense, data.csr, 0, np.ascontiguousarray(E.T * _solve(L, moves)), resisted
+        )
+        return rates * (b - resisted)
+
+    return solve
+
+
+# ---- Dual ascent ---------------------------------------------------------------------------------
+#
+# Each margin has a dual a, which at the optimum is the error's derivative in the margin's depth.
+# They are the entries of G, whose own class holds minus their sum, and theta[1:] = -rate X' G'.
+# Ascent maximises the sum of the objects' `worth`, less the penalty, one object at a time. Most
+# duals are zero, so it visits only a working set of margins, which is chosen anew in each round.
+
+_NEAR = 0.05  # a margin below 1 plus this may join the working set
+_JOINING = 3  # how many of an object's margins may join in a round, besides as many as it has
+_MAX_PAIRS = 10  # pairs of sweeps in a round
+_EXHAUSTED = 1e-3  # a round ends when the sweeps' changes have fallen to this share
+_HEAVY = 10  # the most features whose rates are lowered
+_SHARE = 1.5  # over sqrt(n): their part, and the intercept's, in a typical object's reach
+_SETTLE_STEPS = 30
+_SETTLE_SHARE = 0.01  # of an object's squared residual, that may be left for the next sweep
+
+
+class _Duals(NamedTuple):
+    """The entries of G in a working set, in the layout of a sparse matrix with a row per object.
+
+    Object i has the entries from starts[i] to starts[i + 1], the first of which is its own class.
+    """
+
+    starts: Array
+    classes: Array
+    G: Array
+    previous: Array  # G before the last pair of sweeps
+    depths: Array  # those at which G holds the derivatives, for p > 1
+
+    @property
+    def sizes(self) -> Array:
+        return self.starts[1:] - self.starts[:-1]
+
+
+class _Visits(NamedTuple):
+    """Objects for a sweep: their `rows` in `dense` or `csr`, and `places` in the working set."""
+
+    dense: Array | None
+    csr: Arrays | None
+    rows: Array
+    places: Array
+    scored: bool  # whether the rows are a kernel's, so that the state holds the objects' scores
+
+
+class _Ascent:
+    """The state of dual ascent.
+
+    The intercept has no penalty, so its rate would be infinite, and a feature in a far larger
+    unit than the rest is nearly as bad. These get a lower rate, which is a stronger penalty, but
+    about an `anchor` that follows them: the method of multipliers.
+    """
+
+    def __init__(self, loss: _Loss, start: _Point) -> None:
+        self.loss = loss
+        self.K = len(start.Q)
+        self.squares = loss.data.column_squares()
+        self.rates = self._rates()
+        self.lowered = np.append(0, 1 + np.flatnonzero(self.rates[1:] < loss.rate))
+        self.true_share = self.rates[self.lowered, None] / loss.rate  # of their penalty
+        self.true_share[0] = 0
+        self.anchor = (1 - self.true_share) * start.theta[self.lowered]
+        self.reach = loss.data.row_squares(self.rates)  # how far an object's G moves its own scores
+        # An object that can hardly move its own scores will end with all its margins in error.
+        self.joining = _JOINING + int(min(self.K, loss.softness / self.typical_reach))
+        self.duals = self._first_duals(start)
+        self.worth = np.zeros(loss.y.size)
+        self.momentum = 1  # Nesterov's count
+        self.sweeps = 0
+        self.shuffle = np.random.default_rng(0).permutation
+
+    def _rates(self) -> Array:
+        loss = self.loss
+        squares = self.squares
+        ordered = np.sort(np.append(squares, 0))[::-1]
+        light = ordered[min(_HEAVY, squares.size // 2) :]
+        share = _SHARE / math.sqrt(loss.y.size)
+        most = max(light[0], share * (light.sum() + loss.softness / loss.rate))
+        rates = loss.rate * (most / np.maximum(squares, most))
+        self.typical_reach = float(rates @ squares) + _TINY
+        return np.append(share * (self.typical_reach + loss.softness), rates)
+
+    def _first_duals(self, start: _Point) -> _Duals:
+        """Take the duals that made `start`, or its derivatives, scaled down if that is better."""
+        loss = self.loss
+        n = loss.y.size
+        if start.duals:
+            starts, classes, G, _, depths = start.duals
+        elif start.theta[1:].any():
+            derivatives = _errors(start.Q, loss.y, loss.weight, *loss.model.hinge)[0].T
+            rows, columns = derivatives.nonzero()
+            own_first = np.lexsort((columns != loss.y[rows], rows))
+            starts = rows.searchsorted(np.arange(n + 1))
+            classes = columns[own_first].astype(np.uint32)
+            G = derivatives[rows, classes]
+            depths = 1 - start.Q[classes, rows]
+        else:
+            return _Duals(np.zeros(n + 1, np.intp), np.zeros(0, np.uint32), *np.zeros((3, 0)))
+        duals = _Duals(starts, classes, G, np.zeros(G.size), depths)
+        objects = duals.sizes.nonzero()[0]
+        state = self._image(duals, objects, G)
+        square = loss.data.square_change(state, 0 * state, duals, self.rates)
+        a = np.maximum(G, 0)
+        square += loss.model.width * (a * a) @ np.repeat(1 / loss.weight, duals.sizes)
+        scale = min(1, a.sum() / (square + _TINY))
+        return _Duals(starts, classes, scale * G, scale * G, scale * depths)
+
+    def _image(self, duals: _Duals, objects: Array, G: Array) -> Array:
+        """Return the state that goes with some values of the duals, but for the anchor."""
+        state = self.loss.data.blank_state(objects, self.K)
+        if G.any():
+            for visits in self.loss.data.visits(objects, np.arange(objects.size)):
+                _spread(*visits[:-1], objects, duals.starts, duals.classes, G, self.rates, state)
+        return state
+
+    def climb(self, point: _Point, pairs: int, enough: float) -> _Point:
+        """Choose a working set at `point`, and sweep it until the changes fall to `enough`."""
+        loss = self.loss
+        admitted = loss.data.admit(point.Q, self.duals.sizes > 0)
+        duals = self.duals = _Duals(*_choose(point.Q, loss.y, admitted, self.joining, *self.duals))
+        objects = duals.sizes.nonzero()[0]
+        state = self._image(duals, objects, duals.G)
+        before = self._image(duals, objects, duals.previous)
+        state[self.lowered] += self.anchor
+        before[self.lowered] += self.anchor
+        self.worth[duals.sizes == 0] = 0
+        sweep = partial(self._sweep, objects, state)
+        for pair in range(pairs):
+            worth = self.worth.copy()
+            stride = (self.momentum - 1) / (self.momentum + 2)
+            _extrapolate(duals.G, duals.previous, stride)
+            _extrapolate(state.ravel("K"), before.ravel("K"), stride)
+            change = sweep() + sweep()
+            gain = (self.worth - worth).sum()
+            gain -= loss.data.square_change(state, before, duals, self.rates) / 2
+            self.momentum = self.momentum + 1 if gain > 0 else 1
+            self.residual = self.anchor - (1 - self.true_share) * state[self.lowered]
+            theta = state[self.lowered]
+            for moved in state, before:
+                moved[self.lowered] -= self.residual
+            self.anchor = self.anchor - self.residual
+            if pair == 0:
+                target = enough * change
+            if change <= target:
+                break
+        state[self.lowered] = theta
+        return loss.at(loss.data.to_theta(state, duals, loss.rate))._replace(duals=duals)
+
+    def _sweep(self, objects: Array, state: Array) -> float:
+        loss = self.loss
+        self.sweeps += 1
+        fixed = objects, loss.weight, self.reach, self.rates, *loss.model.hinge, *self.duals
+        visits = loss.data.visits(objects, self.shuffle(objects.size))
+        return sum(_sweep(*v, *fixed, self.worth, state) for v in visits)
+
+    def lower_bound(self, point: _Point) -> tuple[float, Array]:
+        """Return the dual objective, given the last point, and the sum of G over the objects."""
+        duals = self.duals
+        margins = point.Q[duals.classes, np.repeat(np.arange(self.worth.size), duals.sizes)]
+        bound = self.worth.sum() - np.einsum("e,e->", np.maximum(duals.G, 0), margins)
+        # L still slopes along the heavy features. The penalty limits what that can gain, and so
+        # does the size of the scores, as for the intercept.
+        heavy = self.lowered[1:]
+        slopes = np.linalg.norm(self.residual[1:], axis=1) / self.rates[heavy]
+        reaches = (_FLAT_WIDTHS + self.loss.model.kappa) / np.sqrt(self.squares[heavy - 1])
+        bound -= slopes @ np.minimum(self.loss.rate * slopes / 2, reaches)
+        return float(bound) + point.penalty, np.bincount(duals.classes, duals.G, self.K)
+
+
+def _ascend(ascent: _Ascent, point: _Point, tolerance: float) -> _Steps:
+    """Run rounds of dual ascent, until the best point is near the lower bound."""
+    best = point
+    enough = _EXHAUSTED
+    for index in count(1):
+        point = ascent.climb(point, min(index, _MAX_PAIRS), enough)
+        best = point if point.value <= best.value else best
+        bound, imbalance = ascent.lower_bound(point)
+        gap = best.value - bound
+        yield point, ascent.loss.is_near_least(best, gap, imbalance, tolerance)
+        # The gap falls in step with the sweeps' changes.
+        enough = np.clip(_allowed(best, tolerance) / (2 * abs(gap) + _TINY), _EXHAUSTED, 1 / 2)
+
+
+@_kernel
+def _choose(
+    Q: Array, y: Array, admitted: Array, joining: int,
+    old_starts: Array, old_classes: Array, old_G: Array, old_previous: Array, old_depths: Array,
+) -> Arrays:  # fmt: skip
+    """Return the next `_Duals`: the margins whose duals are in use, and the deepest others."""
+    K, n = Q.shape
+    most = min(n * K, 2 * len(old_G) + (joining + 1) * n) + 1
+    starts = np.zeros(n + 1, np.intp)
+    classes = np.empty(most, np.uint32)
+    G = np.zeros(most)
+    previous = np.zeros(most)
+    depths = np.zeros(most)
+    margins = np.empty(K)
+    rivals = np.empty(K, np.intp)
+    for i in range(n):
+        own = starts[i]
+        end = own + 1
+        for k in range(K):
+            margins[k] = Q[k, i]
+        margins[y[i]] = math.inf
+        for entry in range(old_starts[i] + 1, old_starts[i + 1]):
+            if old_G[entry] != 0 or old_previous[entry] != 0:
+                classes[end] = old_classes[entry]
+                G[end] = old_G[entry]
+                previous[end] = old_previous[entry]
+                depths[end] = old_depths[entry]
+                G[own] -= G[end]
+                previous[own] -= previous[end]
+                margins[classes[end]] = math.inf
+                end += 1
+        n_rivals = 0
+        for k in range(K if admitted[i] else 0):
+            rivals[n_rivals] = k
+            n_rivals += margins[k] < 1 + _NEAR
+        room = joining + end - own - 1
+        while room > 0 and n_rivals > 0:
+            deepest = n_rivals - 1
+            if n_rivals > room:
+                deepest = i % n_rivals  # so that ties fall on all classes alike
+                for r in range(n_rivals):
+                    deepest = r if margins[rivals[r]] < margins[rivals[deepest]] else deepest
+            classes[end] = rivals[deepest]
+            n_rivals -= 1
+            rivals[deepest] = rivals[n_rivals]
+            room -= 1
+            end += 1
+        classes[own] = y[i]
+        starts[i + 1] = end if end > own + 1 else own
+    size = starts[n]
+    return starts, classes[:size], G[:size], previous[:size], depths[:size]
+
+
+@_kernel
+def _extrapolate(now: Array, before: Array, stride: float) -> None:
+    """Move on by `stride` times the last step, and remember the place. Sweeps restore bounds."""
+    for j in range(len(now)):
+        step = now[j] - before[j]
+        before[j] = now[j]
+        now[j] += stride * step
+
+
+@_kernel
+def _read(
+    dense: Array | None, csr: Arrays | None, row: int, classes: Array, state: Array, scores: Array
+) -> None:
+    """Compute an object's scores for some classes."""
+    for c in range(len(classes)):
+        k = classes[c]
+        score = 0.0
+        if dense is not None:
+            for j in range(dense.shape[1]):
+                score += dense[row, j] * state[j, k]
+        if csr is not None:
+            starts, columns, values = csr
+            score = state[0, k]
+            for entry in range(starts[row], starts[row + 1]):
+                score += values[entry] * state[columns[entry] + np.uint64(1), k]
+        scores[c] = score
+
+
+@_kernel
+def _write(
+    dense: Array | None, csr: Arrays | None, row: int, classes: Array, changes: Array,
+    rates: Array, state: Array,
+) -> None:  # fmt: skip
+    """Move the state with the changes in an object's G for some classes."""
+    for c in range(len(classes)):
+        k, change = classes[c], changes[c]
+        if change == 0:
+            continue
+        if dense is not None:
+            for j in range(dense.shape[1]):
+                state[j, k] -= change * rates[j] * dense[row, j]
+        if csr is not None:
+            starts, columns, values = csr
+            state[0, k] -= change * rates[0]
+            for entry in range(starts[row], starts[row + 1]):
+                j = columns[entry] + np.uint64(1)
+                state[j, k] -= change * rates[j] * values[entry]
+
+
+@_kernel
+def _spread(
+    dense: Array | None, csr: Arrays | None, rows: Array, places: Array, objects: Array,
+    starts: Array, classes: Array, G: Array, rates: Array, state: Array,
+) -> None:  # fmt: skip
+    """Move the state with the whole of some objects' G."""
+    for visit in range(len(rows)):
+        i = objects[places[visit]]
+        entries = slice(starts[i], starts[i + 1])
+        _write(dense, csr, rows[visit], classes[entries], G[entries], rates, state)
 
 
 @_kernel
 def _sweep(
-    Z: Array | None, csr: Arrays | None, y: Array, weight: Array, model: tuple[float, ...],
-    solution: Arrays, order: Array,
+    dense: Array | None, csr: Arrays | None, rows: Array, places: Array, scored: bool,
+    objects: Array, weight: Array, reaches: Array, rates: Array, p: float | None, kappa: float,
+    starts: Array, all_classes: Array, all_G: Array, _: Array, all_depths: Array,
+    worth: Array, state: Array,
 ) -> float:  # fmt: skip
-    """Settle some objects in turn, moving t and W with them; return the size of the changes.
+    """Settle some objects in turn, and move the state with them. Return the size of the changes."""
+    K = state.shape[1]
+    scores = np.empty(K)
+    free = np.empty(K)
+    changes = np.empty(K)
+    gives = np.empty(K)
+    moves = np.empty(K)
+    total = 0.0
+    for visit in range(len(rows)):
+        row, place = rows[visit], places[visit]
+        i = objects[place]
+        first, last = starts[i], starts[i + 1]
+        classes, G = all_classes[first:last], all_G[first:last]
+        reach = reaches[i]
+        if dense is not None and scored:
+            reach = rates[0] + rates[1] * max(0.0, dense[row, 1 + place])
+            for c in range(len(classes)):
+                scores[c] = state[0, classes[c]] + state[1 + place, classes[c]]
+        else:
+            _read(dense, csr, row, classes, state, scores)
+        for c in range(len(G)):
+            free[c] = 1 - scores[0] + scores[c] + reach * (G[c] - G[0])
+            changes[c] = -G[c]
+        if p is None or len(G) == 2:
+            worth[i] = _settle_sum(free, G, weight[i], reach, kappa)
+            all_depths[first + 1] = free[1] - 2 * reach * G[1]
+        elif p is not None:
+            depths = all_depths[first:last]
+            worth[i] = _settle_norm(free, G, weight[i], reach, p, kappa, depths, gives, moves)
+        for c in range(len(G)):
+            changes[c] += G[c]
+            total += reach * changes[c] ** 2
+        _write(dense, csr, row, classes, changes, rates, state)
+    return total
 
-    The objects are the rows of a dense Z, with W as K x (m+1), or of `csr`, with W as (m+1) x K.
+
+@_kernel
+def _settle_sum(free: Array, G: Array, weight: float, reach: float, kappa: float) -> float:
+    """Give an object the duals that agree with the depths that they bring about.
+
+    `free` holds the depths without this object's pull, so depth = free - reach (a + sum(a)).
+    For p = 1, or for one margin, each a follows from the sum, which Newton's method finds.
+    Return the object's worth, which is sum(a (1 - depth)) plus its error.
     """
-    (p, kappa, rate, rate_t), (t, W, state, work) = model, solution
-    K, change, scores, move = len(t), 0.0, work[0], work[1]
-    for i in order:
-        squares = 0.0
-        for k in range(K):
-            scores[k], move[k] = t[k], state[i, 0, k]
-        if Z is not None:
-            for k in range(K):
-                score = squares = 0.0
-                for j in range(1, Z.shape[1]):
-                    score, squares = score + Z[i, j] * W[k, j], squares + Z[i, j] * Z[i, j]
-                scores[k] += score
-        if csr is not None:
-            for entry in range(csr[0][i], csr[0][i + 1]):
-                j, x = csr[1][entry] + np.uint64(1), csr[2][entry]
-                squares += x * x
-                for k in range(K):
-                    scores[k] += x * W[j, k]
-        reach = rate_t + rate * squares  # how far this object's G moves its own scores
-        _settle(state[i], y[i], weight[i], reach / _OVERRELAXATION, p, kappa, work)
-        size = 0.0
-        for k in range(K):
-            move[k] -= state[i, 0, k]
-            size += move[k] * move[k]
-            t[k] += rate_t * move[k]
-        change += rate * squares * size
-        if size == 0:
-            continue
-        if Z is not None:
-            for k in range(K):
-                step = rate * move[k]
-                for j in range(1, Z.shape[1] if step else 1):
-                    W[k, j] += step * Z[i, j]
-        if csr is not None:
-            for entry in range(csr[0][i], csr[0][i + 1]):
-                j, x = csr[1][entry] + np.uint64(1), rate * csr[2][entry]
-                for k in range(K):
-                    W[j, k] += x * move[k]
-    for i in range(len(state)):  # the step of the method of multipliers
-        for k in range(K):
-            t[k] -= rate_t * state[i, 0, k]
-    return change
-
-
-@_inlined
-def _settle(
-    state: Array, own: int, weight: float, reach: float, p: float, kappa: float, work: Array
-) -> None:
-    """Make one object's derivatives g agree with the scores that they bring about.
-
-    `state` holds g, the curvatures d and the depths 1 - q at which they were taken, with
-    `_probe`'s c in d[own]. work[0] holds the current scores. Newton's method solves
-
-        depth = free - reach * (g(depth) + sum(g)).
-    """
-    K, width = state.shape[1], kappa + 1
-    g, d, depth = state[0], state[1], state[2]
-    free, miss, power = work[0], work[2], work[3]
-    top, bound = free[own] + reach * g[own], 0.0
-    for k in range(K):
-        free[k] = (k != own) * (1 - top + free[k] + reach * g[k])
-        bound = max(bound, free[k] / (reach * weight))
-    deepest = width * bound if bound < 1 else math.inf  # no solution lies deeper
-    c, pull, enough = reach * d[own], -g[own], -1.0
-    g[own] = d[own] = 0.0
-    for _ in range(30):
-        # The Jacobian is diagonal but for two rank-one terms, which take a 2 x 2 system in u, v.
-        size = d1 = dm = g1 = gg = gm = 0.0
-        for k in range(K):
-            miss[k] = (k != own) * (free[k] - reach * (g[k] + pull) - depth[k])
-            power[k] = 1 / (1 + reach * d[k])
-            size += miss[k] * miss[k]
-            d1 += power[k] * reach * d[k]
-            dm += power[k] * reach * d[k] * miss[k]
-            g1 += power[k] * g[k]
-            gg += power[k] * g[k] * g[k]
-            gm += power[k] * g[k] * miss[k]
-        if size <= enough:
+    softness = (kappa + 1) / weight
+    response = 1 / (reach + softness)
+    low, high = 0.0, weight * (len(G) - 1)
+    guess = min(max(-G[0], low), high)
+    if len(G) == 2:
+        guess = min(max(free[1] / (2 * reach + softness), low), high)
+    for step in range(_SETTLE_STEPS):
+        total = squares = curved = 0.0
+        for c in range(1, len(G)):
+            a = response * (free[c] - reach * guess)
+            curved += 0 < a < weight
+            G[c] = min(max(a, 0.0), weight)
+            total += G[c]
+            squares += G[c] ** 2
+        if step == 0:
+            enough = _SETTLE_SHARE * abs(total - guess) + _ROUNDING * len(G) * total
+        if len(G) == 2 or abs(total - guess) <= enough:
             break
-        enough = size / 100 if enough < 0 else enough
-        determinant = (1 + d1) * (1 - c * gg) - c * g1 * g1
-        u = (dm * (1 - c * gg) - c * g1 * gm) / determinant
-        v = ((1 + d1) * gm - g1 * dm) / determinant
-        for k in range(K):
-            moved = depth[k] + (k != own) * power[k] * (miss[k] - u + c * v * g[k])
-            # A step that jumps the whole curved part of the hinge would only be undone.
-            jumps = (min(moved, depth[k]) <= 0) & (max(moved, depth[k]) >= width)
-            depth[k] = min(deepest, width / 2 if jumps else moved)
-            power[k] = _hinge(depth[k], kappa)[0] + _TINY
-        _raise(power, p - 1)
-        total = pull = 0.0
-        for k in range(K):
-            error, g[k], d[k] = _error(depth[k], power[k], p, kappa)
-            total, pull = total + error, pull + g[k]
-        scale = weight * total ** (1 / p - 1) if p > 1 and total > 0 else weight
-        for k in range(K):
-            g[k], d[k] = scale * g[k], scale * d[k]
-        c, pull = reach * (p - 1) / (scale * total) if total > 0 else 0.0, scale * pull
-    g[own], d[own] = -pull, c / reach
+        low, high = (guess, high) if total > guess else (low, guess)
+        guess += (total - guess) / (1 + reach * response * curved)
+        if step > 0 and not low < guess < high:
+            guess = (low + high) / 2
+    G[0] = -total
+    return total - softness * squares / 2
+
+
+@_kernel
+def _settle_norm(
+    free: Array, G: Array, weight: float, reach: float, p: float, kappa: float,
+    depths: Array, gives: Array, moves: Array,
+) -> float:  # fmt: skip
+    """Do `_settle_sum` for p > 1, by Newton's method in the depths, from those of the last time.
+
+    The solution minimises the error plus a quadratic in the depths, and that `merit` must fall.
+    """
+    bound = 0.0
+    for c in range(1, len(G)):
+        bound = max(bound, free[c] / (reach * weight))
+    deepest = (kappa + 1) * bound if bound < 1 else math.inf  # no solution lies deeper
+    if bound == 0:
+        for c in range(1, len(G)):
+            depths[c] = free[c]
+    least_merit = least_size = math.inf
+    enough = stride = 0.0
+    for step in range(_SETTLE_STEPS):
+        error = _derivatives(depths, weight, p, kappa, G)
+        worth = error
+        size = drops = squares = 0.0
+        for c in range(1, len(G)):
+            drop = free[c] - depths[c]
+            worth += G[c] * (1 - depths[c])
+            size += (drop - reach * (G[c] - G[0])) ** 2
+            drops += drop
+            squares += drop * drop
+        merit = error + (squares - drops * drops / len(G)) / (2 * reach)
+        if step == 0:
+            enough = _SETTLE_SHARE * size + (_ROUNDING * reach * G[0]) ** 2
+        if size <= enough or step == _SETTLE_STEPS - 1:
+            break
+        if merit < least_merit or size < least_size / 2:
+            least_merit, least_size = merit, min(size, least_size)
+            coupling = (p - 1) / error if error > 0 else 0.0
+            _newton_moves(free, G, depths, reach, coupling, p, kappa, gives, moves)
+            stride = 1.0
+            for c in range(1, len(G)):
+                if moves[c] > 0:
+                    stride = min(stride, (deepest - min(depths[c], 0.0)) / moves[c])
+            change = stride
+        else:
+            stride /= 2
+            change = -stride
+        for c in range(1, len(G)):
+            depths[c] += change * moves[c]
+    return worth
+
+
+@_kernel
+def _derivatives(depths: Array, weight: float, p: float, kappa: float, G: Array) -> float:
+    """Do `_errors` for one object's entries: fill in G, and return its error."""
+    norm = total = 0.0
+    for c in range(1, len(G)):
+        h, slope = _hinge(depths[c], kappa)
+        power = h if p == 2 else math.sqrt(h) if p == 1.5 else h ** (p - 1)
+        G[c] = power * slope
+        total += G[c]
+        norm += power * h
+    G[0] = -total
+    scale = weight * norm ** (1 / p - 1) if norm > 0 else 0.0
+    for c in range(len(G)):
+        G[c] *= scale
+    return scale * norm
+
+
+@_kernel
+def _newton_moves(
+    free: Array, G: Array, depths: Array, reach: float, coupling: float, p: float, kappa: float,
+    gives: Array, moves: Array,
+) -> None:  # fmt: skip
+    """Find `_settle_norm`'s step. Its Jacobian is diagonal but for two terms of rank one."""
+    held = held_miss = g = g_g = g_miss = 0.0
+    for c in range(1, len(G)):
+        moves[c] = free[c] - depths[c] - reach * (G[c] - G[0])
+        gives[c] = 1 / (1 + reach * _bend(depths[c], G[c], p, kappa))
+        held += 1 - gives[c]
+        held_miss += (1 - gives[c]) * moves[c]
+        g += gives[c] * G[c]
+        g_g += gives[c] * G[c] ** 2
+        g_miss += gives[c] * G[c] * moves[c]
+    coupling *= reach
+    determinant = (1 + held) * (1 - coupling * g_g) - coupling * g * g
+    shared = (held_miss * (1 - coupling * g_g) - coupling * g * g_miss) / determinant
+    along = coupling * ((1 + held) * g_miss - g * held_miss) / determinant
+    for c in range(1, len(G)):
+        moves[c] = gives[c] * (moves[c] - shared + along * G[c])
+
+
+# ---- Kernels -------------------------------------------------------------------------------------
+#
+# With a kernel, W is a combination of the objects, and theta[1:] holds its n x K coefficients.
+
+_FIRST_OBJECTS = 64  # the size of the first working set, about which the kernel is centred
+_GROWTH = 1.0  # as many objects may join a working set as it has, times this
+_KERNEL_ROWS = 128  # the most rows to ask of the kernel at once
+_KERNEL_CELLS = 2**21  # and the most values
+_COLUMN_TILE = 1024  # objects whose scores stay in the processor's cache together
+_RANK_SAMPLE = 16  # one object in so many shows whether the kernel has a low rank
+_CHECKED_OBJECTS = 1500  # the most objects on which its symmetry and sign are checked
+_KERNEL_NOISE = 1e-6  # the share of the kernel's size that may be rounding, as in float32
+
+
+def _kernel_objects(kernel: Kernel, task: _Task, cells: int, definite: bool) -> _Objects:
+    kept = np.flatnonzero(task.weight)
+    rows = _KernelRows(kernel, kept, cells)
+    basis = [_selection(task.y.size, kept)]
+    data: Any = rows
+    means = rows.means
+    if not definite and not rows.seems_definite():
+        if kept.size > MAX_INDEFINITE_OBJECTS:
+            raise ValueError(
+                f"The kernel has negative eigenvalues, and then the limit is "
+                f"{MAX_INDEFINITE_OBJECTS:,} objects, not {kept.size:,}; choose another kernel"
+            )
+        everyone = np.arange(kept.size)
+        matrix = rows.block(everyone, everyone)
+        means = matrix.mean(axis=0)
+        values, vectors = linalg.eigh(matrix, overwrite_a=True, driver="evd")
+        positive = values > _ROUNDING * abs(values).max()
+        if not positive.any():
+            raise ValueError("The kernel matrix has no positive eigenvalue; check the kernel")
+        basis.append(vectors[:, positive] / np.sqrt(values[positive]))
+        features = basis[1] * values[positive]
+        data = _Dense(np.ascontiguousarray(np.c_[np.ones(kept.size), features - means @ basis[1]]))
+    space = _Space(basis[0] @ means, basis, orthonormal=False)
+    return _Objects(data, task.y[kept], task.weight[kept], kept, space)
+
+
+class _KernelRows:
+    """The rows of a kernel matrix, computed as needed.
+
+    One buffer holds whole rows from its start, and at its end the square that sweeps run on: the
+    working set's own rows and columns, centred, behind a column of ones for the intercept.
+    """
+
+    def __init__(self, kernel: Kernel, kept: Array, cells: int) -> None:
+        self.kernel = kernel
+        self.kept = kept
+        self.n = n = kept.size
+        self.buffer = np.empty(min(cells, n * (2 * n + 1)))
+        self.cache = self.buffer[: min(n, cells // n) * n].reshape(-1, n)
+        self.slots = np.full(n, -1)  # each object's row in the cache
+        self.queue = np.random.default_rng(0).permutation(n)  # the order of joining
+        self.objects = np.zeros(0, np.intp)  # the working set
+        self.square: Array | None = None
+        self.sample = np.sort(self.queue[:_FIRST_OBJECTS])
+        self._fetch(self.sample, len(self.cache))
+        self.means = self._combine(self.sample, np.ones((self.sample.size, 1)) / self.sample.size)[
+            0
+        ]
+        self.mean = self.means[self.sample].mean()
+        self.spread = max(0.0, self.block(self.sample, self.sample).diagonal().mean() - self.mean)
+
+    def _computed(self, rows: Array, columns: Array) -> Iterator[tuple[slice, Array]]:
+        """Ask the kernel for a block, in tiles of rows."""
+        size = max(1, min(_KERNEL_ROWS, _KERNEL_CELLS // columns.size))
+        for start in range(0, rows.size, size):
+            tile = slice(start, start + size)
+            values = _numbers("The kernel", self.kernel(self.kept[rows[tile]], self.kept[columns]))
+            if values.shape != (shape := (rows[tile].size, columns.size)):
+                raise ValueError(f"The kernel gave the shape {values.shape} for a block of {shape}")
+            yield tile, np.require(values, float, ["C", "W"])
+
+    def _fetch(self, objects: Array, n_slots: int) -> None:
+        """Cache some objects' rows, as far as the first `n_slots` hold them, in place of others."""
+        self.slots[self.slots >= n_slots] = -1
+        claims = np.zeros(n_slots + 1, np.int8)  # the last is for the slot -1
+        claims[self.slots] = 1
+        claims[self.slots[objects]] = 2
+        free = np.argsort(claims[:-1], kind="stable")[: np.count_nonzero(claims[:-1] < 2)]
+        missing = objects[self.slots[objects] < 0][: free.size]
+        free = free[: missing.size]
+        self.slots[np.isin(self.slots, free, kind="table")] = -1
+        for tile, values in self._computed(missing, np.arange(self.n)):
+            self.cache[free[tile]] = values
+        self.slots[missing] = free
+
+    def block(self, rows: Array, columns: Array, out: Array | None = None) -> Array:
+        """Return a block of the matrix. With `out`, centre it and put it behind ones there."""
+        row_means, column_means = np.zeros(rows.size), np.zeros(columns.size)
+        if out is None:
+            out = np.empty((rows.size, columns.size))
+        else:
+            row_means, column_means = self.means[rows] - self.mean, self.means[columns]
+            out[:, 0] = 1
+        held = np.flatnonzero(self.slots[rows] >= 0)
+        _gather(self.cache, self.slots[rows[held]], columns, held, row_means, column_means, out)
+        missing = np.flatnonzero(self.slots[rows] < 0)
+        for tile, values in self._computed(rows[missing], columns):
+            every = map(np.arange, values.shape)
+            _gather(values, *every, missing[tile], row_means, column_means, out)
+        return out
+
+    def _combine(self, objects: Array, C: Array) -> Array:
+        """Return C' times some objects' rows."""
+        total = np.zeros((C.shape[1], self.n))
+        held = self.slots[objects] >= 0
+        _add_rows(self.cache, self.slots[objects[held]], C[held], total)
+        rest = C[~held]
+        for tile, values in self._computed(objects[~held], np.arange(self.n)):
+            _add_rows(values, np.arange(len(values)), rest[tile], total)
+        return total
+
+    def scores(self, theta: Array) -> tuple[Array, float]:
+        """Return the K x n scores, and the square of the norm of what theta[1:] stands for."""
+        objects = np.flatnonzero(theta[1:].any(axis=1))
+        C = theta[1 + objects]
+        scores = self._combine(objects, C)
+        square = float(np.einsum("ik,ki->", C, scores[:, objects]))
+        scores += (theta[0] - self.means[objects] @ C)[:, None]
+        return scores, max(0.0, square)
+
+    def seems_definite(self) -> bool:
+        sample = np.sort(self.queue[:_CHECKED_OBJECTS])
+        matrix = self.block(sample, sample)
+        noise = _KERNEL_NOISE * linalg.norm(matrix) + _TINY
+        if abs(matrix - matrix.T).max() > noise:
+            raise ValueError("The kernel matrix must be symmetric")
+        np.fill_diagonal(matrix, matrix.diagonal() + noise)
+        return not lapack.dpotrf(matrix.T, overwrite_a=True)[1]
+
+    def factor(self, objects: Array) -> tuple[Array, Array]:
+        """Return features whose inner products are the objects' kernel, to rounding, and pivots.
+
+        The pivots' features form a lower triangle.
+        """
+        matrix = self.block(objects, objects)
+        noise = np.finfo(float).eps * math.sqrt(objects.size) * matrix.diagonal().max()
+        L, order, rank, _ = lapack.dpstrf(matrix.T, noise, lower=True, overwrite_a=True)
+        return np.tril(L[:, :rank])[np.argsort(order)], order[:rank] - 1
+
+    @cached_property
+    def rank(self) -> int:
+        sample = np.sort(self.queue[: min(1 + self.n // _RANK_SAMPLE, _CHECKED_OBJECTS)])
+        rank = self.factor(sample)[1].size
+        return rank if rank < sample.size else self.n
+
+    @property
+    def M(self) -> int:
+        """The length of a row in Newton's method."""
+        return 1 + min(self.objects.size, self.rank)
+
+    @property
+    def row_cost(self) -> int:
+        return self.objects.size + 1
+
+    # What dual ascent asks, as `_Features` describes it. The state holds t and the working set's
+    # scores, and a sweep reads an object's reach from the square's diagonal.
+
+    def column_squares(self) -> Array:
+        return np.full(self.n, self.spread / self.n)
+
+    def row_squares(self, factors: Array) -> Array:
+        return np.zeros(self.n)
+
+    def admit(self, Q: Array, members: Array) -> Array:
+        """Let the working set grow by stages, since most objects will need no row."""
+        waiting = (Q < 1).any(axis=0) & ~members
+        room = max(_FIRST_OBJECTS, int(_GROWTH * np.count_nonzero(members)))
+        admitted = members.copy()
+        admitted[self.queue[waiting[self.queue]][:room]] = True
+        return admitted
+
+    def blank_state(self, objects: Array, K: int) -> Array:
+        size = objects.size
+        if not np.array_equal(objects, self.objects):
+            self.objects = objects
+            spare = self.buffer.size - size * (size + 1)
+            self._fetch(objects, len(self.cache) if spare < 0 else min(self.n, spare // self.n))
+            self.square = None
+            if spare >= 0 and size:
+                self.square = self.block(objects, objects, self.buffer[spare:].reshape(size, -1))
+        return np.zeros((size + 1, K), order="F")
+
+    def visits(self, objects: Array, order: Array) -> Iterator[_Visits]:
+        if self.square is not None:
+            yield _Visits(self.square, None, order, order, scored=True)
+            return
+        for start in range(0, order.size, _KERNEL_ROWS):
+            places = order[start : start + _KERNEL_ROWS]
+            rows = self.block(objects[places], objects, np.empty((places.size, objects.size + 1)))
+            yield _Visits(rows, None, np.arange(places.size), places, scored=True)
+
+    def to_theta(self, state: Array, duals: _Duals, rate: float) -> Array:
+        theta = np.zeros((self.n + 1, state.shape[1]))
+        theta[0] = state[0]
+        theta[1 + np.repeat(np.arange(self.n), duals.sizes), duals.classes] = -rate * duals.G
+        return theta
+
+    def square_change(self, state: Array, before: Array, duals: _Duals, rates: Array) -> float:
+        entries = np.repeat(np.arange(1, len(state)), duals.sizes[self.objects]), duals.classes
+        change = np.einsum("e,e->", duals.previous - duals.G, state[entries] + before[entries])
+        return float(change + (state[0] - before[0]) @ (state[0] + before[0]) / rates[0])
+
+
+@_kernel
+def _gather(
+    source: Array, rows: Array, columns: Array, places: Array,
+    row_means: Array, column_means: Array, out: Array,
+) -> None:  # fmt: skip
+    """Copy a block of `source`, less its means, to some places among the last columns of `out`."""
+    for r in range(len(rows)):
+        row = source[rows[r]]
+        target = out[places[r], out.shape[1] - len(columns) :]
+        mean = row_means[places[r]]
+        for j in range(len(columns)):
+            target[j] = (row[np.uintp(columns[j])] - column_means[j]) - mean
+
+
+@_kernel
+def _add_rows(source: Array, rows: Array, C: Array, total: Array) -> None:
+    """Add C' source[rows] to `total`. Most entries of C are zero."""
+    for start in range(0, total.shape[1], _COLUMN_TILE):
+        tile = slice(start, start + _COLUMN_TILE)
+        for r in range(len(rows)):
+            for k in range(len(total)):
+                if C[r, k] != 0:
+                    _add(total[k, tile], C[r, k], source[rows[r], tile])
+
+
+def _newton_on_working_set(
+    loss: _Loss, point: _Point, tolerance: float
+) -> Generator[tuple[_Point, bool], None, bool]:
+    """Run Newton's method on a factor of the working set's kernel, until no other object errs.
+
+    A last run leaves out the objects without an error, so that they get no coefficients.
+    Return whether the working set has outgrown the method.
+    """
+    rows = loss.data
+    members = point.theta[1:].any(axis=1) | rows.admit(point.Q, np.zeros(rows.n, bool))
+    pruned = False
+    while (objects := np.flatnonzero(members)).size <= _MAX_FACTOR:
+        features, pivots = rows.factor(objects)
+        solve = partial(linalg.solve_triangular, features[pivots], lower=True, check_finite=False)
+        landmarks = objects[pivots]
+        centre = features.mean(axis=0)
+        Z = np.ascontiguousarray(np.c_[np.ones(objects.size), features - centre])
+        inner = _Loss(_Dense(Z), loss.y[objects], loss.weight[objects], loss.model)
+        t = point.theta[0] - rows.means @ point.theta[1:]
+        W = (
+            solve(rows.scores(point.theta)[0].T[landmarks] - t)
+            if pivots.size
+            else np.zeros((0, t.size))
+        )
+        done = False
+        for reached, done in _newton(
+            inner, inner.at(np.vstack([t + centre @ W, W])), tolerance / 2
+        ):
+            theta = np.zeros(point.theta.shape)
+            theta[1 + landmarks] = solve(reached.theta[1:], trans="T") if pivots.size else 0
+            theta[0] = reached.theta[0] - centre @ reached.theta[1:] + rows.means @ theta[1:]
+            point = loss.at(theta)
+            if done:
+                break
+            yield point, False
+        errors = _errors(point.Q, loss.y, loss.weight, *loss.model.hinge)[2]
+        complete = errors[~members].sum() <= tolerance * point.value / 2
+        holders = objects[_holders(reached)]
+        finished = complete and (pruned or holders.size in (0, objects.size))
+        yield point, done and finished
+        if finished or not done:
+            return False
+        pruned = pruned or complete
+        members = np.isin(np.arange(rows.n), holders) if complete else rows.admit(point.Q, members)
+    return True
+
+
+# ---- The choice between the two ------------------------------------------------------------------
+#
+# Work is counted in multiplications by BLAS. All else is converted by measurement.
+
+_ITERATION_COST = 1e6  # Python's part of an iteration
+_MARGIN_COST = 60  # the hinge of one margin
+_CHOLESKY_COST = 1 / 5  # times the order cubed
+_GATHER_COST = 20  # per entry of a row that goes into a Gram matrix
+_SCAN_COST = 4  # per object and pair of classes
+_WOODBURY_COST = 60  # per pair of curved margins, besides their products
+_SWEEP_COST = 6  # per multiplication in a sweep, which BLAS does not do
+_ENTRY_COST = 400  # settling one entry of the working set
+_FEW_UNKNOWNS = 400  # up to here Newton's method starts at once
+_FACTORIZATIONS = 12  # that Newton's method takes, unless many curved margins smooth the loss
+_ITERATIONS = 25  # that it takes even then
+_SWEEPS = 20  # times the root of the stiffness: what ascent takes if margins outnumber unknowns
+
+
+class _Costs(NamedTuple):
+    iteration: float
+    whole: float  # `_factor_whole`
+    margins: float  # `_factor_margins`
+
+
+def _newton_costs(loss: _Loss, K: int, curved: int, share: float) -> _Costs:
+    """Estimate the costs in Newton's method. A factorization that is ruled out costs infinity."""
+    data, n, M = loss.data, loss.y.size, loss.data.M
+    order = M * (K - 1)
+    whole = margins = math.inf
+    if order <= _MAX_FACTOR:
+        pairs = share * curved * (1 if loss.model.p == 1 else 1 + curved / n / 2)
+        whole = _CHOLESKY_COST * order**3 + _SCAN_COST * K * K * min(share * n, curved)
+        whole += pairs * data.row_cost * (data.row_cost + _GATHER_COST) / (data.row_cost / M)
+    if curved <= min(order, _MAX_FACTOR):
+        pair = _CHOLESKY_COST * curved + data.row_cost / 2 + K + _WOODBURY_COST
+        margins = _ITERATION_COST + curved**2 * pair
+        if margins < whole < math.inf and curved * loss.rate * data.spread > _STIFF * loss.softness:
+            margins = math.inf
+    solving = 2 * min(order, curved, _MAX_FACTOR) ** 2
+    iteration = _ITERATION_COST + n * K * (2 * data.row_cost + _MARGIN_COST) + solving
+    return _Costs(iteration, whole, margins)
+
+
+def _suits_newton(shape: tuple[int, int], cells: int, K: int) -> bool:
+    """Tell whether there are so few unknowns that ascent is not worth a try."""
+    return min(shape) * (K - 1) <= _FEW_UNKNOWNS and 4 * shape[1] < shape[0]
+
+
+def _should_hand_over(ascent: _Ascent) -> bool:
+    """Tell whether ascent has cost, or is set to cost, more than Newton's method would."""
+    loss, K, G = ascent.loss, ascent.K, ascent.duals.G
+    if isinstance(loss.data, _KernelRows) and loss.data.objects.size > _MAX_FACTOR:
+        return False
+    unknowns = loss.data.M * (K - 1)
+    margins = int(np.count_nonzero(G > 0))
+    costs = _newton_costs(loss, K, margins, min(1, _SAMPLE * unknowns / (margins + 1)))
+    newton = _FACTORIZATIONS * min(costs.whole, costs.margins)
+    sweeps = float(ascent.sweeps)
+    if margins > unknowns and loss.data.M <= _MAX_FACTOR:
+        newton = min(newton, 20 * _ITERATIONS * costs.iteration * unknowns / margins)
+        sweeps = max(sweeps, _SWEEPS * math.sqrt(1 + 2 * ascent.typical_reach / loss.softness))
+    sweep = _ITERATION_COST + G.size * (2 * _SWEEP_COST * loss.data.row_cost + _ENTRY_COST)
+    return sweeps * sweep > newton + _ITERATIONS * costs.iteration
+
+
+def _auto(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
+    """The fast way to the optimum."""
+    data, K = loss.data, len(start.Q)
+    zero = np.zeros(start.theta.shape)
+    if (loss.y == loss.y[0]).all():  # one class has all the weight, so an intercept makes L zero
+        zero[0] = np.eye(K)[loss.y[0]] - 1 / K
+        yield loss.at(2 * zero), True
+    if start.theta.any():
+        start = min(start, loss.at(zero), key=lambda point: point.value)
+    kernel = isinstance(data, _KernelRows)
+    if not kernel and _suits_newton((data.n, data.M - 1), 0, K):
+        yield from _newton(loss, start, tolerance)
+        return
+    ascent = _Ascent(loss, start)
+    rounds = _ascend(ascent, start, tolerance)
+    for point, converged in rounds:
+        yield point, converged
+        if not math.isfinite(point.value) or _should_hand_over(ascent):
+            break
+    if not kernel:
+        yield from _newton(loss, point if point.value < start.value else start, tolerance)
+    elif (yield from _newton_on_working_set(loss, point, tolerance)):
+        yield from rounds
 
 
 # ---- Shared with crda_numba.py: input checks -----------------------------------------------------
@@ -2046,14 +3046,14 @@ def _absent(value: Any) -> bool:
     )
 
 
-def _weights(name: str, X: Matrix, y: Array, rho: Any) -> Array:
+def _weights(name: str, shape: tuple[int, ...], y: Array, rho: Any) -> Array:
     """Check that X, y and rho agree, and return rho / n."""
     n = y.size
-    if not X.shape[1]:
+    if not shape[1]:
         raise ValueError(f"{name} has no features")
-    if X.shape[0] != n:
+    if shape[0] != n:
         raise ValueError(
-            f"{name} has shape {X.shape} and y has shape {y.shape}; {name} must be objects x "
+            f"{name} has shape {shape} and y has shape {y.shape}; {name} must be objects x "
             f"features, with a row per label (pass {name}.T if it is the other way round)"
         )
     if _absent(rho):
@@ -2089,19 +3089,48 @@ def _positions(y: Any, K: int) -> Array:
     return positions - 1
 
 
-def _step_data(
-    Z: Any, y: Any, rho: Any, V: Any, name: str = "V"
-) -> tuple[Matrix, Array, Array, Array]:
+def _read_fit(
+    X: Any, y: Any, rho: Any, lambdas: list[float], seedV: Any, options: _Options
+) -> tuple[_Task, _Objects]:
+    X, names = read_table(X, y=y, rho=rho)
+    task = _task(X.shape, y, rho, lambdas, seedV)._replace(feature_names=names)
+    return task, _linear_objects(X, task, options)
+
+
+def _task(shape: tuple[int, ...], y: Any, rho: Any, lambdas: list[float], seedV: Any) -> _Task:
+    rule = "positive (> 0) and at most 1e150"
+    lambdas = [_scalar("lambda_", lambda_, lambda x: x > 0, rule) for lambda_ in lambdas]
+    classes, y = _labels(y)
+    weight = _weights("X", shape, y, rho)
+    K = classes.size
+    if K < 2:
+        raise ValueError(f"y has only one class ({classes[0]}); at least two are needed")
+    if max(shape) * K > MAX_CELLS:
+        raise ValueError(
+            f"X has shape {shape} and y has {K} classes, but the limit for classes times the "
+            f"longer side of X is {MAX_CELLS:,}; use fewer of either"
+        )
+    size = shape[1] + 1, K - 1
+    V = np.zeros(size) if _absent(seedV) else _coefficients("seedV", seedV, *size)
+    return _Task(classes, y, weight, lambdas, V)
+
+
+def _read_problem(
+    Z: Any, y: Any, rho: Any, p: Any, kappa: Any, lambda_: Any, name: str, V: Any
+) -> tuple[_Problem, Array]:
     _check_order("Z", Z, axis=0, y=y, rho=rho)
-    Z, y = _table("Z", Z), _positions(y, MAX_CLASSES)
-    weight, V = _weights("Z", Z, y, rho), _coefficients(name, V, Z.shape[1])
+    Z = _table("Z", Z)
+    y = _positions(y, MAX_CLASSES)
+    weight = _weights("Z", Z.shape, y, rho)
+    V = _coefficients(name, V, Z.shape[1])
     if y.max() > V.shape[1]:
         raise ValueError(
             f"y holds {y.max() + 1}, but V is for {V.shape[1] + 1} classes; use fix_labels(y)"
         )
-    if ((Z[:, [0]].toarray() if sparse.issparse(Z) else Z[:, 0]) != 1).any():
+    if (_dense(Z[:, :1]) != 1).any():
         raise ValueError("Z must be [1 X]; put a column of ones before the features")
-    return Z, y, weight, V
+    lambda_ = _scalar("lambda_", lambda_, lambda x: x >= 0, "positive or 0, and at most 1e150")
+    return _Problem(Z, y, weight, _Model(*_shape(p, kappa), lambda_)), V
 
 
 def _shape(p: Any, kappa: Any) -> tuple[float, float]:
@@ -2111,8 +3140,21 @@ def _shape(p: Any, kappa: Any) -> tuple[float, float]:
     )
 
 
-def _penalty(lambda_: Any) -> float:
-    return _scalar("lambda_", lambda_, lambda x: x > 0, "positive (> 0) and at most 1e150")
+def _finite(loss: float) -> float:
+    if not math.isfinite(loss):
+        raise ValueError("The loss overflows at this V or seedV; rescale it, X, rho or lambda_")
+    return float(loss)
+
+
+def _path_options(function: str, given: dict[str, Any]) -> tuple[Any, Any, _Options]:
+    """Fill in `msvm_fit`'s defaults. Return rho, seedV and the rest."""
+    defaults = dict(msvm_fit.__kwdefaults__ or {})
+    del defaults["lambda_"]
+    if unknown := given.keys() - defaults.keys():
+        takes = ", ".join(defaults)
+        raise TypeError(f"{function} has no option {min(unknown)!r}; it takes {takes}")
+    options = defaults | given
+    return options.pop("rho"), options.pop("seedV"), _options(**options)
 
 
 def _options(

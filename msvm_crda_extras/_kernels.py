@@ -1,127 +1,187 @@
-"""Kernels, as features on which to fit the linear model."""
+"""Kernel functions, a block at a time."""
 
-from copy import copy
-from typing import Any
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import linalg, sparse
-from sklearn.metrics.pairwise import pairwise_kernels
+from scipy import sparse
+from scipy.spatial.distance import cdist
+from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.sparsefuncs import mean_variance_axis
+
+from msvm_numba import njit_cached
 
 from ._common import Array
 
 KERNELS = ("linear", "rbf", "poly", "sigmoid", "precomputed")
-MAX_KERNEL_SAMPLES = 10_000
 
-_CUTOFF = 1e-8  # eigenvalues below this share of the largest are dropped
-_EIGEN_SAMPLES = 300  # up to here an eigendecomposition takes no time worth saving
-_BATCH = 1_000  # test samples per kernel matrix
+_BATCH = 256  # test samples per block
+_LANDMARKS = 384  # and support vectors, so that the block stays in the processor's cache
+_FAR = 1e6  # gamma |x|^2 beyond which distances from inner products have too few digits
+_LEAST_EXPONENT = -700.0  # the exponential of anything less is as good as 0
+_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+
+
+class Kernel(NamedTuple):
+    """One of `KERNELS` or a callable, with a number for gamma."""
+
+    function: str | Callable[[Any, Any], Any]
+    gamma: float
+    degree: int
+    coef0: float
+
+    @property
+    def definite(self) -> bool:
+        """Whether no matrix of this kernel has a negative eigenvalue."""
+        return self.function == "rbf" or (self.function == "poly" and self.coef0 >= 0)
+
+    def blocks(self, X: Any) -> Callable[[Array, Array], Array]:
+        """Return the function that `msvm_kernel_path` needs for the training samples X."""
+        if self.function == "precomputed":
+            return lambda rows, columns: _dense(X[np.ix_(rows, columns)])
+        lifted = self._lifted(X, X)
+
+        def block(rows: Array, columns: Array) -> Array:
+            others = lifted if columns.size == X.shape[0] else lifted[columns]
+            return self._values(lifted[rows], others)
+
+        return block
+
+    def times(self, X: Any, landmarks: Any, W: Array) -> Iterator[Array]:
+        """Yield ``k(X, landmarks) @ W``, for a batch of samples at a time.
+
+        The landmarks of a precomputed kernel are positions among the training samples.
+        """
+        precomputed = self.function == "precomputed"
+        lifted = landmarks if precomputed else self._lifted(landmarks, landmarks)
+        parts = [slice(start, start + _LANDMARKS) for start in range(0, len(W), _LANDMARKS)]
+        others = [lifted[part] for part in parts]
+        for start in range(0, max(1, X.shape[0]), _BATCH):
+            batch = X[start : start + _BATCH]
+            total = np.zeros((batch.shape[0], W.shape[1]))
+            batch = batch if precomputed else self._lifted(batch, landmarks)
+            for part, other in zip(parts, others, strict=True):
+                total += (batch[:, other] if precomputed else self._values(batch, other)) @ W[part]
+            if not np.isfinite(total).all():
+                raise ValueError(
+                    "The kernel is not finite on X; rescale X, or check its parameters"
+                )
+            yield total
+
+    def _lifted(self, X: Any, landmarks: Any) -> Any:
+        """Return the rows from which `_values` computes the kernel.
+
+        For rbf they are [x, -|x|^2 / 2, 1] in a suitable unit, so that one matrix product gives the
+        exponents. That loses digits far from the origin, so the first landmark becomes the origin,
+        in the features where that keeps the zeros.
+        """
+        X = X.astype(float, copy=False)
+        if self.function != "rbf":
+            return X
+        n, unit = X.shape[0], math.sqrt(2 * self.gamma)
+        origin = _origin(landmarks)
+        if not sparse.issparse(X):
+            X = (X - _dense(origin)) * unit
+            return np.c_[X, np.einsum("ij,ij->i", X, X) / -2, np.ones(n)]
+        X = (X - sparse.csr_array(np.ones((n, 1))) @ sparse.csr_array(origin)) * unit
+        return sparse.hstack([X, np.c_[(X * X).sum(axis=1) / -2, np.ones(n)]], "csr")
+
+    def _values(self, rows: Any, others: Any) -> Array:
+        if callable(self.function):
+            values = np.asarray(_dense(self.function(rows, others)))
+            if values.shape != (shape := (rows.shape[0], others.shape[0])):
+                raise ValueError(f"kernel(A, B) must have the shape {shape}, not {values.shape}")
+            return values
+        if self.function == "rbf":
+            m = rows.shape[1] - 2
+            if rows.size and not sparse.issparse(rows) and rows[:, m].min() < -_FAR:
+                exponents = cdist(rows[:, :m], _dense(others[:, :m]), "sqeuclidean") / -2
+            else:
+                exponents = np.ascontiguousarray(_products(rows[:, np.r_[:m, m + 1, m]], others))
+            _exponentiate(exponents.reshape(-1))
+            return exponents
+        with np.errstate(all="ignore"):
+            values = self.gamma * _products(rows, others) + self.coef0
+            return np.tanh(values) if self.function == "sigmoid" else _power(values, self.degree)
 
 
 class KernelFactor:
-    """Features F with F F' equal to the kernel matrix of the training samples `rows` of X.
+    """How a kernel is stored in estimators that version 0.1 pickled."""
 
-    A sample x has the features ``k(x, landmarks) @ A``, where `apply` multiplies by A.
-    """
+    kernel: str
+    gamma: float
+    degree: int
+    coef0: float
+    origin: Array | None
+    landmarks: Any
 
-    def __init__(self, kernel: str, gamma: str | float, degree: int, coef0: float) -> None:
-        self.kernel, self.gamma, self.degree, self.coef0 = kernel, gamma, degree, coef0
-
-    def fit_transform(self, X: Any, rows: Array, w: Array) -> Array:
-        if rows.size > MAX_KERNEL_SAMPLES:
-            raise ValueError(
-                f"X has {rows.size} samples, but the limit with a kernel is {MAX_KERNEL_SAMPLES}. "
-                "Put sklearn.kernel_approximation.Nystroem before a linear MSVMClassifier instead."
-            )
-        X = _floats(X)[rows]
-        if self.gamma in ("scale", "auto"):
-            self.gamma = 1 / X.shape[1] / (_variance(X, w) if self.gamma == "scale" else 1)
-        # Distances come from inner products, which lose their digits far from the origin.
-        self.origin = _origin(X) if self.kernel == "rbf" else None
-        self.landmarks = rows if self.kernel == "precomputed" else self._moved(X)
-        matrix = self._against_landmarks(X)
-        definite = self.kernel == "rbf" or (self.kernel == "poly" and self.coef0 >= 0)
-        self.triangular = definite and rows.size > _EIGEN_SAMPLES
-        return self._cholesky(matrix) if self.triangular else self._eigenfactor(matrix)
-
-    def _eigenfactor(self, matrix: Array) -> Array:
-        if not np.allclose(matrix, matrix.T, atol=1e-5 * np.abs(matrix).max()):
-            raise ValueError("A precomputed kernel matrix X must be symmetric")
-        values, vectors = linalg.eigh(matrix, overwrite_a=True, driver="evd")
-        if not values[-1] > 0:
-            raise ValueError("The kernel matrix has no positive eigenvalue; check X and the kernel")
-        kept = values > _CUTOFF * values[-1]
-        self.factor = vectors[:, kept] / np.sqrt(values[kept])
-        return self.factor * values[kept]
-
-    def _cholesky(self, matrix: Array) -> Array:
-        """Factor a definite kernel matrix at a tenth of an eigendecomposition's cost.
-
-        The model is the same for every factor of one matrix. Pivoting goes on until all that is
-        left lies below the eigenvalue cutoff, so this keeps at least what the eigenfactor does.
-        """
-        largest = max(matrix.diagonal().max(), matrix.sum() / len(matrix))  # a lower bound
-        tolerance = _CUTOFF * largest / len(matrix)
-        L, pivots, rank, _ = linalg.lapack.dpstrf(matrix.T, tolerance, lower=True, overwrite_a=True)
-        L = np.tril(L[:, :rank])
-        self.landmarks, self.factor = self.landmarks[pivots[:rank] - 1], L[:rank]
-        return L[np.argsort(pivots)]
-
-    def _moved(self, X: Any) -> Any:
-        if self.origin is None:
-            return X
-        if sparse.issparse(X):
-            return X - sparse.csr_array(np.ones((X.shape[0], 1))) @ sparse.csr_array(self.origin)
-        return X - self.origin
-
-    def _against_landmarks(self, X: Any) -> Array:
-        if self.kernel == "precomputed":
-            return (X.toarray() if sparse.issparse(X) else X)[:, self.landmarks]
-        options = {"gamma": self.gamma, "degree": self.degree, "coef0": self.coef0}
-        with np.errstate(all="ignore"):
-            matrix = pairwise_kernels(
-                self._moved(X), self.landmarks, self.kernel, filter_params=True, **options
-            )
-        if not np.isfinite(matrix).all():
-            raise ValueError("The kernel is not finite on X; rescale X, or check gamma and coef0")
-        return matrix
-
-    def apply(self, W: Array) -> Array:
-        """Turn weights on the features into weights on the landmarks."""
-        if self.triangular:
-            return linalg.solve_triangular(
-                self.factor, W, trans="T", lower=True, check_finite=False
-            )
-        return self.factor @ W
-
-    def for_prediction(self) -> "KernelFactor":
-        """Return a copy without the n x n factor, which `times` does not need."""
-        light = copy(self)
-        del light.factor
-        return light
-
-    def times(self, X: Any, weights: Array) -> Array:
-        """Return ``k(X, landmarks) @ weights``."""
-        X, starts = _floats(X), range(0, X.shape[0], _BATCH)
-        parts = (self._against_landmarks(X[i : i + _BATCH]) @ weights for i in starts)
-        return np.vstack([np.empty((0, weights.shape[1])), *parts])
+    def migrated(self) -> tuple[Kernel, Any]:
+        """Return the kernel and its landmarks."""
+        landmarks = self.landmarks
+        if sparse.issparse(landmarks):
+            landmarks = sparse.csr_array(landmarks)
+        if self.origin is not None:
+            ones = sparse.csr_array(np.ones((landmarks.shape[0], 1)))
+            landmarks = landmarks + ones @ sparse.csr_array(self.origin)
+        return Kernel(self.kernel, self.gamma, self.degree, self.coef0), landmarks
 
 
-def _floats(X: Any) -> Any:
-    return X.astype(float, copy=False)
-
-
-def _origin(X: Any) -> Array:
-    """Return the first sample, with zeros for the features that have any, which are near enough."""
-    first = X[[0]].toarray() if sparse.issparse(X) else X[:1]
-    return first * ((X != 0).sum(axis=0) == X.shape[0])
-
-
-def _variance(X: Any, w: Array) -> float:
-    """Return the variance of all entries of X, with each row counted `w` times; 1 if it is 0."""
+def default_gamma(gamma: str, X: Any, w: Array) -> float:
+    """Return the number that "scale" or "auto" stands for, with each row counted `w` times."""
+    if gamma == "auto":
+        return 1 / X.shape[1]
     if sparse.issparse(X):
         means, variances = mean_variance_axis(X, 0, weights=w)
     else:
-        means = np.average(X, 0, w)
-        variances = np.average((X - means) ** 2, 0, w)
-    return float(variances.mean() + means.var()) or 1.0
+        means = w @ X / w.sum()
+        deviations = X - means
+        variances = np.einsum("i,ij,ij->j", w / w.sum(), deviations, deviations)
+    return 1 / X.shape[1] / (float(variances.mean() + means.var()) or 1.0)
+
+
+def _origin(landmarks: Any) -> Any:
+    """Return the first landmark, without the features in which sparse landmarks have zeros."""
+    if not landmarks.shape[0]:
+        return np.zeros((1, landmarks.shape[1]))
+    if not sparse.issparse(landmarks):
+        return landmarks[:1]
+    first = landmarks[:1]
+    full = np.bincount(landmarks.indices)[first.indices] == landmarks.shape[0]
+    return sparse.csr_array((first.data * full, first.indices, first.indptr), first.shape)
+
+
+def _dense(matrix: Any) -> Any:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+def _products(rows: Any, others: Any) -> Array:
+    if sparse.issparse(rows) or sparse.issparse(others):
+        return safe_sparse_dot(rows, others.T, dense_output=True)
+    return rows @ others.T
+
+
+def _power(base: Array, degree: int) -> Array:
+    """Raise by squaring, which is many times faster than NumPy's general power."""
+    if degree == 1:
+        return base
+    half = _power(base * base, degree // 2)
+    return half * base if degree % 2 else half
+
+
+@njit_cached
+def _exponentiate(x: Array) -> None:
+    """Overwrite x with exp(min(x, 0)).
+
+    NumPy's exp takes one number at a time on most processors. This compiles to vector instructions.
+    """
+    for i in range(len(x)):
+        octaves = min(max(x[i], _LEAST_EXPONENT), 0.0) * (1 / math.log(2))
+        whole = np.floor(octaves + 0.5)
+        rest = (octaves - whole) * math.log(2)
+        series = 0.0
+        for term in _SERIES:
+            series = series * rest + term
+        # 2^whole is a float64 with just these exponent bits.
+        scale = np.int64(np.int64(np.int32(whole) + 1023) << 52).view(np.float64)
+        x[i] = series * scale if x[i] > _LEAST_EXPONENT else 0.0

@@ -1,8 +1,10 @@
 """GenSVM as a scikit-learn classifier."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from copy import copy
+from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -11,7 +13,7 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_scalar
 
-from msvm_numba import MAX_MAGNITUDE, MSVMFit, SimplexGen, msvm_path
+from msvm_numba import MAX_MAGNITUDE, MSVMFit, SimplexGen, msvm_kernel_path, msvm_path
 
 from ._common import (
     Array,
@@ -23,20 +25,20 @@ from ._common import (
     training_data,
     weights,
 )
-from ._kernels import KERNELS, KernelFactor
+from ._kernels import KERNELS, Kernel, KernelFactor, default_gamma
 
 _PATH_CELLS = 2**23  # the most coefficients that a path's waiting models hold between them
 _TIGHT_EPSILON = 1e-8  # up to this, a fit ends so near the optimum that its start does not show
 
 
 class Training(NamedTuple):
-    """The samples that have weight, ready for the linear model."""
+    """The samples that have weight, and their `rows` in the user's X."""
 
-    features: Any
+    X: Any
     y: Array
     w: Array
     rows: Array
-    kernel: KernelFactor | None
+    kernel: Kernel | None
 
 
 class MSVMClassifier(Classifier, BaseEstimator):
@@ -54,8 +56,8 @@ class MSVMClassifier(Classifier, BaseEstimator):
         The loss ends within ``30 * epsilon`` (relative) of the least.
     class_weight : dict or "balanced", optional
         A factor on the weights of each class's samples.
-    kernel : {"linear", "rbf", "poly", "sigmoid", "precomputed"}
-        All but "linear" take at most 10,000 samples.
+    kernel : {"linear", "rbf", "poly", "sigmoid", "precomputed"} or callable
+        A callable takes two tables of samples, and returns the matrix of their kernel values.
     gamma, degree, coef0
         The kernel's parameters, as for `sklearn.svm.SVC`.
     warm_start : bool
@@ -66,18 +68,25 @@ class MSVMClassifier(Classifier, BaseEstimator):
         The fast solver, or the paper's far slower iterative majorization.
     verbose : bool or int
         Print the loss at each iteration.
+    cache_size : float
+        The most megabytes in which to keep kernel values. It changes the time, not the model.
 
     Attributes
     ----------
     classes_ : ndarray, (K,)
         The sorted labels of the samples that had weight.
     coef_, intercept_ : ndarray, (K, n_features) and (K,)
-        Linear kernel only: the scores are ``X @ coef_.T + intercept_``. One row for two classes.
+        The linear kernel's scores are ``X @ coef_.T + intercept_``. One row for two classes.
     support_ : ndarray
         The positions of the training samples with a margin below 1.
+    n_support_ : ndarray, (K,)
+        How many of those each class has.
+    support_vectors_, dual_coef_ : ndarray, (n_support, n_features) and (K, n_support)
+        Another kernel's scores are ``kernel(X, support_vectors_) @ dual_coef_.T + intercept_``.
+        A precomputed kernel has no vectors, and uses its columns `support_`.
     n_iter_ : int
     result_ : msvm_numba.MSVMFit
-        The fit to X or, with a kernel, to the kernel matrix's factor.
+        With a kernel, its features are the kernel values with the support vectors.
 
     Examples
     --------
@@ -89,6 +98,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
     # Estimators that were pickled without these parameters find them here.
     solver = "auto"
     verbose: int = 0
+    cache_size: float = 1000
 
     def __init__(
         self,
@@ -97,7 +107,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
         kappa: float = 0.5,
         epsilon: float = 3e-10,
         class_weight: dict[Any, float] | str | None = None,
-        kernel: str = "linear",
+        kernel: str | Callable[[Any, Any], Any] = "linear",
         gamma: str | float = "scale",
         degree: int = 3,
         coef0: float = 0.0,
@@ -107,6 +117,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
         n_threads: int | None = None,
         solver: str = "auto",
         verbose: int = 0,
+        cache_size: float = 1000,
     ) -> None:
         self.p = p
         self.lmd = lmd
@@ -122,6 +133,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
         self.n_threads = n_threads
         self.solver = solver
         self.verbose = verbose
+        self.cache_size = cache_size
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MSVMClassifier":
         """Fit to X, samples x features. A `sample_weight` of 2 equals a repeated sample."""
@@ -150,8 +162,8 @@ class MSVMClassifier(Classifier, BaseEstimator):
         training = template._prepare(X, y, sample_weight)
         lmds = list(lmds)
         size = self._shared_fits(training)
-        if size == 1 or size < len(lmds):
-            starts = None  # they would change the fits, or take too much memory
+        if size == 1 or size < len(lmds) or training.kernel:
+            starts = None  # they would change the fits, take too much memory, or share no rows
         for first in range(0, len(lmds), size):
             stretch = lmds[first : first + size]
             results = template._solve_from(starts, training, stretch)
@@ -162,38 +174,54 @@ class MSVMClassifier(Classifier, BaseEstimator):
     def decision_function(self, X: Any) -> Array:
         """Return the class scores, samples x classes; for two classes, the second's lead."""
         X = test_data(self, X, sparse=True)
-        return decision(self._scores(X))
+        if not self._kernel:
+            return decision(self.result_.decision_function(X))
+        return decision(np.concatenate(list(self._kernel_scores(X))))
 
     def predict(self, X: Any) -> Array:
         """Return the label of each sample."""
         X = test_data(self, X, sparse=True)
         if not self._kernel:
-            return self.result_.predict(X)  # which never holds all the scores at once
-        return self.classes_[self._scores(X).argmax(axis=1)]
+            return self.result_.predict(X)
+        best = [scores.argmax(axis=1) for scores in self._kernel_scores(X)]
+        return self.classes_[np.concatenate(best)]
 
     @property
     def coef_(self) -> Array:
-        return self._linear(self.result_.W).T
+        if self._kernel:
+            raise AttributeError("coef_ exists only with kernel='linear'; see dual_coef_")
+        return self._per_class(self.result_.W).T
 
     @property
     def intercept_(self) -> Array:
-        return self._linear(self.result_.t)
+        return self._per_class(self.result_.t)
 
-    def _linear(self, rows: Array) -> Array:
-        if self._kernel:
-            raise AttributeError("coef_ and intercept_ exist only with kernel='linear'")
+    @property
+    def dual_coef_(self) -> Array:
+        if not self._kernel:
+            raise AttributeError("With kernel='linear' there is no dual_coef_; see coef_")
+        return self._per_class(self.result_.W).T
+
+    @property
+    def support_vectors_(self) -> Any:
+        if not self._kernel:
+            raise AttributeError("With kernel='linear' the support vectors are X[support_]")
+        return np.empty((0, 0)) if self._kernel.function == "precomputed" else self._landmarks
+
+    def _per_class(self, rows: Array) -> Array:
         return contrast(rows @ SimplexGen(self.classes_.size).T)
 
-    def _scores(self, X: Any) -> Array:
-        if not self._kernel:
-            return self.result_.decision_function(X)
-        mapped = self._kernel.times(X, self._dual) + self.result_.t
-        return mapped @ SimplexGen(self.classes_.size).T
+    def _kernel_scores(self, X: Any) -> Iterator[Array]:
+        """Yield the class scores of a batch of samples at a time."""
+        assert self._kernel
+        vertices = SimplexGen(self.classes_.size)
+        for mapped in self._kernel.times(X, self._landmarks, self.result_.W):
+            yield (mapped + self.result_.t) @ vertices.T
 
     def _check_parameters(self, X: Any, y: Array) -> None:
         """Refuse the bad values that `msvm_numba` does not see."""
-        if self.kernel not in KERNELS:
-            raise ValueError(f"kernel must be one of {KERNELS}, not {self.kernel!r}")
+        if not callable(self.kernel) and self.kernel not in KERNELS:
+            raise ValueError(f"kernel must be one of {KERNELS} or a callable, not {self.kernel!r}")
         if self.gamma not in ("scale", "auto"):
             check_scalar(self.gamma, "gamma ('scale', 'auto' or a number)", Real, min_val=0)
         if check_scalar(self.degree, "degree", Real, min_val=1) % 1 != 0:
@@ -221,19 +249,31 @@ class MSVMClassifier(Classifier, BaseEstimator):
         rows = np.flatnonzero(w)
         if (y[rows] == y[rows[0]]).all():
             raise ValueError("y has only one class with any weight; at least two are needed")
+        if rows.size < y.size:
+            X = X[np.ix_(rows, rows)] if self.kernel == "precomputed" else X[rows]
+        kernel = None
         if self.kernel != "linear":
-            kernel = KernelFactor(self.kernel, self.gamma, int(self.degree), self.coef0)
-            return Training(kernel.fit_transform(X, rows, w[rows]), y[rows], w[rows], rows, kernel)
-        return Training(X if rows.size == y.size else X[rows], y[rows], w[rows], rows, None)
+            gamma = self.gamma
+            if isinstance(gamma, str):
+                named = self.kernel in ("rbf", "poly", "sigmoid")
+                gamma = default_gamma(gamma, X, w[rows]) if named else 0.0
+            kernel = Kernel(self.kernel, float(gamma), int(self.degree), float(self.coef0))
+        return Training(X, y[rows], w[rows], rows, kernel)
 
     def _start(self, training: Training) -> Array | None:
         """Return the last fit's coefficients, if they are wanted and suit this data."""
         last = getattr(self, "result_", None)
-        if not self.warm_start or last is None:
+        if not self.warm_start or last is None or bool(self._kernel) != bool(training.kernel):
             return None
-        same_features = len(last.W) == training.features.shape[1]
-        same_classes = np.array_equal(last.classes, np.unique(training.y))
-        return _as_start(last) if same_features and same_classes else None
+        if not np.array_equal(last.classes, np.unique(training.y)):
+            return None
+        if not training.kernel:
+            return _as_start(last) if len(last.W) == training.X.shape[1] else None
+        if (last.support.size, last.support.sum()) != (training.y.size, len(last.W)):
+            return None
+        start = np.zeros((1 + training.y.size, last.t.size))
+        start[np.append(True, last.support)] = _as_start(last)
+        return start
 
     def _shared_fits(self, training: Training) -> int:
         """Say how many fits of a path to make in one call, each starting from another."""
@@ -241,8 +281,8 @@ class MSVMClassifier(Classifier, BaseEstimator):
         uncapped = _or_default(self.max_iter) is None
         if not (self.solver == "auto" and tight and uncapped):
             return 1  # a fit that may stop short of the optimum depends on its start
-        cells = training.features.shape[1] * np.unique(training.y).size
-        return max(1, _PATH_CELLS // cells)
+        rows_of_W = training.y.size if training.kernel else training.X.shape[1]
+        return max(1, _PATH_CELLS // (rows_of_W * np.unique(training.y).size))
 
     def _solve_from(
         self, starts: dict[float, Array] | None, training: Training, lmds: list[float]
@@ -262,14 +302,18 @@ class MSVMClassifier(Classifier, BaseEstimator):
     def _solve(
         self, training: Training, lmds: list[float], seedV: Array | None = None
     ) -> list[MSVMFit]:
-        """Fit the linear model for each penalty. Errors and warnings use the estimator's terms."""
+        """Fit for each penalty. Errors and warnings use the estimator's terms."""
         for lmd in lmds:
             if not (isinstance(lmd, Real) and 0 < float(lmd) <= MAX_MAGNITUDE):
                 raise ValueError(f"lmd must be a number in (0, {MAX_MAGNITUDE:g}], not {lmd!r}")
+        path = partial(msvm_path, training.X)
+        if kernel := training.kernel:
+            blocks = kernel.blocks(training.X)
+            settings: Any = {"cache_size": self.cache_size, "definite": kernel.definite}
+            path = partial(msvm_kernel_path, blocks, **settings)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*did not converge", RuntimeWarning)
-            results = msvm_path(
-                training.features,
+            results = path(
                 training.y,
                 lmds,
                 rho=self._rho(training),
@@ -307,11 +351,28 @@ class MSVMClassifier(Classifier, BaseEstimator):
         return rho * factors[positions]
 
     def _adopt(self, result: MSVMFit, training: Training) -> "MSVMClassifier":
-        self.result_, self.classes_, self.n_iter_ = result, result.classes, result.n_iter
+        self.result_ = result
+        self.classes_ = result.classes
+        self.n_iter_ = result.n_iter
         self.support_ = training.rows[result.support]
-        self._kernel = training.kernel and training.kernel.for_prediction()
-        self._dual = training.kernel.apply(result.W) if training.kernel else result.W
+        positions = result.classes.searchsorted(training.y[result.support])
+        self.n_support_ = np.bincount(positions, minlength=result.classes.size)
+        self._kernel = training.kernel
+        self._landmarks = None
+        if training.kernel:
+            self.result_ = replace(result, W=result.W[result.support])
+            precomputed = training.kernel.function == "precomputed"
+            self._landmarks = self.support_ if precomputed else training.X[result.support]
         return self
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Load a pickle. In version 0.1's, a kernel model's W was for a factor of the matrix."""
+        state = dict(state)
+        coefficients = state.pop("_dual", None)
+        if isinstance(state.get("_kernel"), KernelFactor):
+            state["_kernel"], state["_landmarks"] = state["_kernel"].migrated()
+            state["result_"] = replace(state["result_"], W=coefficients)
+        super().__setstate__(state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -44,18 +44,38 @@ def quadratic_coefficient(q, p, kappa):
     return np.where(low | high, p * p, p * (2 * p - 1)) / 4 * base ** (p - 2)
 
 
+def majorizer_terms(Z, y, rho, p, kappa, Vbar):
+    """Return the paper's A, B and Gamma at Vbar."""
+    q, other = margins(Z, y, Vbar)
+    h, U = other * hinge(q, kappa), simplex(Vbar.shape[1] + 1)
+    simple = (h > 0).sum(axis=1, keepdims=True) <= 1
+    power = np.where(simple, 1, p)
+    total = (h**power).sum(axis=1, keepdims=True)
+    omega = np.where(simple, 1, total) ** (1 / power - 1) / power
+    weight = rho[:, None] / len(y)
+    a = np.where(simple, quadratic_coefficient(q, 1, kappa), quadratic_coefficient(q, p, kappa))
+    slope = np.clip((1 - q) / (kappa + 1), 0, 1) * power * h ** (power - 1)
+    c = a * q * q + slope * q + h**power
+    A = (weight * omega * other * a).sum(axis=1, keepdims=True)
+    beta = weight * omega * other * slope / 2
+    B = beta.sum(axis=1, keepdims=True) * U[y] - beta @ U
+    Gamma = np.sum(weight * omega * other * (c - a * q * q)) + np.sum(A * (Z @ Vbar) ** 2)
+    return A, B, Gamma + np.sum(weight * (1 - 1 / power) * total ** (1 / power))
+
+
+def majorizer(Z, y, rho, p, kappa, lambda_, V, Vbar):
+    """Return the paper's whole majorizer, and the size of its terms, which partly cancel."""
+    A, B, Gamma = majorizer_terms(Z, y, rho, p, kappa, Vbar)
+    quadratic = A * (Z @ (V - 2 * Vbar)) * (Z @ V)
+    linear = -2 * B * (Z @ V)
+    value = quadratic.sum() + linear.sum() + Gamma + lambda_ * np.sum(V[1:] ** 2)
+    return value, abs(value) + abs(quadratic).sum() + abs(linear).sum() + A.sum()
+
+
 def update(Z, y, rho, p, kappa, lambda_, V):
     """Minimise the paper's majorizer at V."""
-    q, other = margins(Z, y, V)
-    h, U = other * hinge(q, kappa), simplex(V.shape[1] + 1)
-    simple = (h > 0).sum(axis=1, keepdims=True) <= 1
-    total = np.where(simple, 1, (h**p).sum(axis=1, keepdims=True))
-    weight = rho[:, None] / len(y) * other * np.where(simple, 1, total ** (1 / p - 1) / p)
-    a = np.where(simple, quadratic_coefficient(q, 1, kappa), quadratic_coefficient(q, p, kappa))
-    slope = np.clip((1 - q) / (kappa + 1), 0, 1) * np.where(simple, 1, p * h ** (p - 1))
-    beta = weight * slope / 2
-    B = beta.sum(axis=1, keepdims=True) * U[y] - beta @ U
-    ZAZ = Z.T @ ((weight * a).sum(axis=1, keepdims=True) * Z)
+    A, B, _ = majorizer_terms(Z, y, rho, p, kappa, V)
+    ZAZ = Z.T @ (A * Z)
     J = np.diag(np.arange(len(V)) > 0)
     return np.linalg.solve(ZAZ + lambda_ * J, ZAZ @ V + Z.T @ B)
 

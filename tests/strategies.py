@@ -3,8 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
+import pytest
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+
+from msvm_numba import msvm_fit
 
 ps = st.sampled_from([1.0, 1.5, 2.0, 1.0001, 1.9999]) | st.floats(1, 2)
 kappas = st.sampled_from([-0.999, -0.9, 0.0, 0.5, 5.0, 100.0]) | st.floats(-0.999, 100)
@@ -116,3 +119,14 @@ def blobs(n=60, m=5, K=3, spread=1.0, seed=0):
 def stacked(fit):
     """Return a fit's V."""
     return np.vstack([fit.t, fit.W])
+
+
+def solve(problem, **more):
+    """Fit a problem, which must converge."""
+    fit = msvm_fit(problem.X, problem.y, **problem.options, **more)
+    assert fit.converged
+    return fit
+
+
+def same(loss):
+    return pytest.approx(loss, rel=1e-8, abs=1e-20)

@@ -25,7 +25,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import msvm_crda_extras
 from crda_numba import crda
-from msvm_crda_extras import CRDAClassifier, MSVMClassifier, MSVMClassifierCV, _kernels
+from msvm_crda_extras import CRDAClassifier, MSVMClassifier, MSVMClassifierCV
 from msvm_numba import msvm_fit
 from tests.calls import frame
 from tests.strategies import blobs
@@ -151,14 +151,13 @@ def test_warm_starts_save_work_and_survive_other_data():
 
 
 @pytest.mark.parametrize("kernel", ["rbf", "poly", "sigmoid"])
-@pytest.mark.parametrize("n", [80, 40], ids=["Cholesky", "eigenvectors"])
-def test_a_kernel_is_the_linear_model_on_its_eigenfactor(kernel, n, monkeypatch):
-    monkeypatch.setattr(_kernels, "_EIGEN_SAMPLES", 60)
+@pytest.mark.parametrize("n", [80, 40])
+def test_a_kernel_is_the_linear_model_on_its_eigenfactor(kernel, n):
     X, y = blobs(n + 1200, 3, 3)
     X[:10] = X[10:20]  # duplicates put eigenvalues just below zero
     matrix = pairwise_kernels(X, X[:n], kernel, gamma=0.2, filter_params=True, coef0=0.5)
     values, vectors = np.linalg.eigh(matrix[:n])
-    kept = values > 1e-8 * values[-1]
+    kept = values > 1e-14 * values[-1]
     features = matrix @ vectors[:, kept] / np.sqrt(values[kept])
     expected = msvm_fit(features[:n], y[:n], lambda_=0.01, epsilon=0).decision_function(features)
     options = {"lmd": 0.01, "epsilon": 0, "gamma": 0.2, "coef0": 0.5}
@@ -185,7 +184,8 @@ def test_kernels_ignore_the_origin_and_the_unit():
 @pytest.mark.parametrize(
     ("model", "table", "cause"),
     [
-        (MSVMClassifier(kernel="rbf"), np.zeros((10_001, 1)), "10000.*Nystroem"),
+        (MSVMClassifier(kernel="sigmoid"), blobs(10_001)[0], "negative eigenvalues.*10,000"),
+        (MSVMClassifier(kernel=lambda A, B: A @ A.T), blobs(99)[0], "must have the shape"),
         (MSVMClassifier(kernel="precomputed"), X, "square"),
         (MSVMClassifier(kernel="precomputed"), X[:5], "symmetric"),
         (MSVMClassifier(kernel="precomputed"), -np.eye(6), "no positive eigenvalue"),

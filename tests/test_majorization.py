@@ -7,7 +7,7 @@ from pytest import approx  # noqa: PT013
 
 from msvm_numba import getLoss, getUpdate, huber_hinge, majorization_coefficients, majorizer
 from tests import naive
-from tests.strategies import kappas, margins, points, problems, ps
+from tests.strategies import kappas, margins, points, problems, ps, seeds
 
 
 def rounding(a, b, c, x):
@@ -64,9 +64,20 @@ def test_majorizer_touches_the_loss(data, problem):
     """g(V, V) = L(V)."""
     V = data.draw(points(problem))
     loss = approx(naive.loss(*problem.naive, V), rel=1e-10)
+    whole, size = naive.majorizer(*problem.naive, V, V)
+    assert whole == approx(loss.expected, abs=1e-12 * size)
     assert majorizer(*problem.mirrored, V, V) == loss
     assert getLoss(*problem.mirrored, None, None, V) == loss
     assert getUpdate(*problem.mirrored, None, None, V, debug=1)[1] == loss
+
+
+@given(st.data(), problems(), seeds)
+def test_majorizer_is_the_papers(data, problem, seed):
+    """Vbar is Gaussian, since g jumps where a margin meets a knot."""
+    Vbar = np.random.default_rng(seed).normal(size=problem.shape)
+    V = data.draw(points(problem))
+    whole, size = naive.majorizer(*problem.naive, V, Vbar)
+    assert majorizer(*problem.mirrored, V, Vbar) == approx(whole, abs=1e-9 * size)
 
 
 @given(st.data(), problems())

@@ -87,6 +87,27 @@ def test_debug_warns_only_of_a_majorizer_that_does_not_touch(monkeypatch):
         msvm.getUpdate(*PROBLEM.mirrored, None, None, V, 1)
 
 
+@pytest.mark.parametrize("start", [V, 0 * V], ids=["anywhere", "zero"])
+def test_debug_warns_of_a_majorizer_that_is_too_flat(start, monkeypatch):
+    right = msvm._A
+    monkeypatch.setattr(msvm, "_A", lambda *a: (right(*a)[0] / 100, right(*a)[1]))
+    with pytest.warns(RuntimeWarning, match="The majorizer") as caught:
+        _, oldL = msvm.getUpdate(*PROBLEM.mirrored, None, None, start, 1)
+    assert "lies below" in str(caught[-1].message)
+    assert (oldL > 2 * naive.loss(*PROBLEM.naive, start)) == start.any()
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_the_mirrored_steps_take_no_penalty(form):
+    problem = PROBLEM._replace(lambda_=0.0)
+    arguments = form(problem.Z), *problem.mirrored[1:]
+    assert msvm.getLoss(*arguments, None, None, V) == pytest.approx(naive.loss(*problem.naive, V))
+    newV, _ = msvm.getUpdate(*arguments, None, None, V)
+    assert_allclose(newV, naive.update(*problem.naive, V), atol=1e-12)
+    whole, _ = naive.majorizer(*problem.naive, newV, V)
+    assert msvm.majorizer(*arguments, newV, V) == pytest.approx(whole)
+
+
 @pytest.mark.parametrize("solver", ["auto", "im"])
 def test_a_cap_warns_with_the_remedy(solver):
     with pytest.warns(RuntimeWarning, match="Raise max_iter") as caught:
@@ -136,11 +157,3 @@ def test_small_helpers():
     assert isinstance(msvm.huber_hinge(0, 1), float)
     assert [np.shape(part) for part in msvm.majorization_coefficients(X, 1.5, 0)] == [X.shape] * 3
     assert len(repr(msvm.msvm_fit(X, y))) < 120
-
-
-def test_powers_are_as_accurate_as_numpys():
-    x = np.r_[np.geomspace(1e-300, 1e300, 2001), np.linspace(0.5, 2, 2001)]
-    for exponent in np.linspace(-1, 1, 33):  # exact in binary, so that only rounding is compared
-        raised = x.copy()
-        msvm._raise(raised, exponent)
-        assert_allclose(raised, x**exponent, rtol=1e-15)

@@ -17,10 +17,11 @@ from scipy import sparse
 from sklearn.datasets import load_iris
 from sklearn.exceptions import ConvergenceWarning, FitFailedWarning
 from sklearn.metrics import check_scoring, make_scorer
+from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, ParameterGrid, ShuffleSplit
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from msvm_crda_extras import PRESETS, MSVMClassifier, MSVMClassifierCV, _kernels, _msvm, preset
+from msvm_crda_extras import PRESETS, MSVMClassifier, MSVMClassifierCV, _msvm, preset
 from tests.calls import frame
 from tests.strategies import blobs
 
@@ -259,13 +260,19 @@ def test_refit():
     assert not hasattr(ours, "best_index_")
 
 
-def test_each_folds_kernel_is_factored_once(monkeypatch):
-    calls, factor = [], _kernels.KernelFactor.fit_transform
-    monkeypatch.setattr(
-        _kernels.KernelFactor, "fit_transform", lambda *a: calls.append(1) or factor(*a)
-    )
-    MSVMClassifierCV(KERNELS[0] | {"p": [2]}, cv=3).fit(X, y)
-    assert len(calls) == 3 * 2 + 1  # folds x gammas, and the refit
+def test_the_penalties_share_their_kernel_rows():
+    def values_computed(search):
+        sizes = []
+
+        def kernel(A, B):
+            sizes.append(len(A) * len(B))
+            return rbf_kernel(A, B)
+
+        search({"kernel": [kernel], "lmd": [1e-4, 1e-3, 1e-2, 0.1]}).fit(X, y)
+        return sum(sizes)
+
+    ours = values_computed(lambda grid: MSVMClassifierCV(grid, refit=False))
+    assert ours < values_computed(lambda grid: GridSearchCV(MSVMClassifier(), grid)) / 2
 
 
 def test_ties_have_one_winner_in_any_order():

@@ -1,0 +1,97 @@
+"""`MSVMClassifier` with a kernel: its forms, its attributes and its size."""
+
+import pickle
+from functools import partial
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+from scipy.spatial.distance import cdist
+from sklearn.metrics.pairwise import pairwise_kernels
+
+from benchmarks.measure import peak
+from msvm_crda_extras import MSVMClassifier, _kernels
+from tests.strategies import blobs
+
+X, y = blobs(300, 4, 3)
+SETTINGS = {"gamma": 0.3, "coef0": 1.0, "degree": 2}
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("name", ["rbf", "poly", "sigmoid"])
+def test_a_name_a_callable_and_a_matrix_give_one_model(name, form):
+    function = partial(pairwise_kernels, metric=name, filter_params=True, **SETTINGS)
+    matrix, w = function(X, X[:200]), np.arange(200) % 3
+    scores = [
+        MSVMClassifier(kernel=kernel, lmd=1e-4, epsilon=0, **SETTINGS)
+        .fit(form(table[:200]), y[:200], w)
+        .decision_function(form(table))
+        for kernel, table in ((name, X), (function, X), ("precomputed", matrix))
+    ]
+    assert_allclose(scores[1:], [scores[0]] * 2, atol=1e-4)
+
+
+@pytest.mark.parametrize("K", [2, 3])
+def test_the_support_vectors_alone_give_the_scores(K):
+    X, y = blobs(600, 4, K, 2.0)
+    model = MSVMClassifier(kernel="rbf", gamma=0.3).fit(X, y)
+    values = pairwise_kernels(X, model.support_vectors_, "rbf", gamma=0.3)
+    scores = values @ model.dual_coef_.T + model.intercept_
+    assert_allclose(scores.squeeze(), model.decision_function(X), atol=1e-10)
+    assert_array_equal(model.support_vectors_, X[model.support_])
+    assert_array_equal(model.n_support_, np.bincount(y[model.support_]))
+    assert len(pickle.dumps(model)) < 70 * model.support_.size + 4000 < X.nbytes
+
+
+def test_a_small_feature_beside_a_large_one_keeps_its_signal():
+    rng = np.random.default_rng(0)
+    y = np.arange(40) % 2
+    X = np.c_[2 * y - 1 + rng.normal(size=40) / 10, 1e4 * (1 + rng.normal(size=40) / 10)]
+    explicit = np.c_[X**2, np.sqrt(2) * X.prod(axis=1)]
+    model = MSVMClassifier(kernel="poly", degree=2, gamma=1).fit(X, y)
+    assert model.score(X, y) == MSVMClassifier().fit(explicit, y).score(explicit, y) == 1
+
+
+def test_distances_stay_exact_in_a_huge_unit():
+    far = X + 1e8 * (np.arange(300) % 2)[:, None]
+    matrix = np.exp(-0.3 * cdist(far, far, "sqeuclidean"))
+    expected = MSVMClassifier(kernel="precomputed").fit(matrix, y).decision_function(matrix)
+    model = MSVMClassifier(kernel="rbf", gamma=0.3).fit(far, y)
+    assert_allclose(model.decision_function(far), expected, atol=1e-3)
+
+
+def test_a_warm_start_saves_work_and_survives_other_data():
+    model = MSVMClassifier(kernel="rbf", lmd=1e-3, warm_start=True)
+    assert model.fit(X, y).n_iter_ > model.fit(X, y).n_iter_
+    for data in (X[::-1], y[::-1]), (X[:99], y[:99]):
+        cold = MSVMClassifier(kernel="rbf", lmd=1e-3).fit(*data)
+        assert model.fit(*data).result_.loss == pytest.approx(cold.result_.loss, rel=1e-8)
+
+
+@pytest.mark.compiled
+def test_identical_samples_in_any_number():
+    model = MSVMClassifier(kernel="rbf", cache_size=50).fit(
+        np.zeros((3000, 1)), np.arange(3000) < 9
+    )
+    assert not model.predict([[0.0]])[0]
+
+
+@pytest.mark.compiled
+def test_memory_is_the_cache_and_a_few_tables_of_scores():
+    X, y = blobs(20_000, 3, 3, 3.0)
+    model = MSVMClassifier(kernel="rbf", cache_size=20).fit(X[:500], y[:500])
+    assert peak(lambda: model.fit(X, y)) < 70e6
+    assert peak(lambda: model.predict(X)) < 5e6
+
+
+def test_verbose_shows_each_iteration(capsys):
+    model = MSVMClassifier(kernel="rbf", verbose=1).fit(X, y)
+    assert len(capsys.readouterr().out.splitlines()) == model.n_iter_
+
+
+def test_the_exponential_is_as_accurate_as_its_argument():
+    x = -np.r_[0, np.geomspace(1e-18, 699, 4001), 1e9]
+    found = x.copy()
+    _kernels._exponentiate(found)
+    assert np.all(abs(found - np.exp(x)) <= 4e-16 * (1 - x) * np.exp(x))

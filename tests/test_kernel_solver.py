@@ -1,0 +1,144 @@
+"""`msvm_kernel_path` solves the same problem as a linear fit to a kernel's features."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.spatial.distance import cdist
+from sklearn.datasets import load_breast_cancer
+
+import msvm_numba
+from msvm_numba import msvm_fit, msvm_kernel_path
+from tests import naive
+from tests.strategies import blobs, problems, same, solve, stacked
+
+moderate = problems(lambdas=st.floats(-14, 8).map(lambda exponent: 2.0**exponent))
+
+
+def blocks(matrix):
+    return lambda rows, columns: matrix[np.ix_(rows, columns)]
+
+
+def rbf(X):
+    return np.exp(-cdist(X, X, "sqeuclidean") / X.shape[1])
+
+
+def fit_kernel(matrix, problem, **more):
+    options = problem.options
+    lambdas = [options.pop("lambda_")]
+    return msvm_kernel_path(blocks(matrix), problem.y, lambdas, **options, **more)[0]
+
+
+def within_rounding(loss, matrix, fit):
+    """Allow for the rounding of the kernel's values, which large coefficients magnify."""
+    rounding = 1e-15 * (abs(matrix) @ abs(fit.W)).max()
+    return pytest.approx(loss, rel=2e-8 + 100 * rounding, abs=1e-20)
+
+
+@given(moderate)
+def test_a_linear_kernel_gives_the_linear_fit(problem):
+    matrix = problem.X @ problem.X.T
+    fit = fit_kernel(matrix, problem)
+    assert fit.converged
+    least = within_rounding(solve(problem).loss, matrix, fit)
+    assert fit.loss == least
+    assert naive.loss(*problem.naive, np.vstack([fit.t, problem.X.T @ fit.W])) == least
+
+
+@given(moderate)
+def test_a_polynomial_kernel_gives_the_fit_to_its_features(problem):
+    Z = problem.Z[:, :6] / 3
+    matrix = (Z @ Z.T) ** 2
+    fit = fit_kernel(matrix, problem)
+    explicit = problem._replace(X=np.einsum("ia,ib->iab", Z, Z).reshape(len(Z), -1))
+    assert fit.converged
+    assert fit.loss == within_rounding(solve(explicit).loss, matrix, fit)
+
+
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+@given(st.data(), moderate)
+def test_history_is_the_true_loss_and_never_rises(data, problem):
+    matrix = rbf(problem.X)
+    whole = fit_kernel(matrix, problem)
+    assert np.all(np.diff(whole.history) <= 0)
+    for k in {1, data.draw(st.integers(0, whole.n_iter)), whole.n_iter}:
+        fit = fit_kernel(matrix, problem, max_iter=k)
+        errors = naive.loss(*problem._replace(X=matrix, lambda_=0).naive, stacked(fit))
+        true = errors + problem.lambda_ * np.vdot(fit.W, matrix @ fit.W)
+        assert whole.history[k] == within_rounding(true, matrix, fit)
+
+
+def test_raw_features_of_very_different_sizes_keep_their_signal():
+    X, y = load_breast_cancer(return_X_y=True)
+    (fit,) = msvm_kernel_path(blocks(X @ X.T), y, [1e-5])
+    linear = msvm_fit(X, y, lambda_=1e-5)
+    assert fit.converged
+    assert fit.loss == pytest.approx(linear.loss, rel=1e-4)
+    assert_array_equal(fit.predict(X @ X.T), linear.predict(X))
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("megabytes", [1e-6, 0.05, 0.4, 1.0])
+def test_the_cache_changes_nothing(megabytes):
+    X, y = blobs(500, 4, 3, 1.5)
+    fit, roomy = (
+        msvm_kernel_path(blocks(rbf(X)), y, [1e-4], cache_size=size)[0] for size in (megabytes, 99)
+    )
+    assert fit.loss == same(roomy.loss)
+    assert_allclose(fit.decision_function(rbf(X)), roomy.decision_function(rbf(X)), atol=1e-3)
+
+
+@pytest.mark.compiled
+def test_a_path_computes_few_rows_and_each_of_them_once():
+    X, y = blobs(2000, 4, 3, 3.0)
+    matrix, asked = rbf(X), []
+
+    def kernel(rows, columns):
+        if columns.size == y.size:
+            asked.extend(rows)
+        return matrix[np.ix_(rows, columns)]
+
+    fits = msvm_kernel_path(kernel, y, [1e-5, 1e-4], definite=True)
+    assert len(set(asked)) == len(asked) < y.size / 2
+    assert fits[0].loss == same(msvm_kernel_path(kernel, y, [1e-5])[0].loss)
+
+
+@pytest.mark.parametrize("lambda_", [1e-3, 1e-9], ids=["by ascent", "by Newton's method"])
+def test_only_objects_with_a_margin_below_one_have_coefficients(lambda_):
+    X, y = blobs(150, 2, 3)
+    matrix, rho = rbf(X), 1.0 * (np.arange(150) > 9)
+    (fit,) = msvm_kernel_path(blocks(matrix), y, [lambda_], rho=rho)
+    q, other = naive.margins(np.c_[np.ones(150), matrix], y, stacked(fit))
+    assert not fit.W[~fit.support].any()
+    assert not (fit.support & ~((q < 1 + 1e-3) & other).any(axis=1)).any()
+    assert not fit.support[:10].any()
+
+
+def test_an_indefinite_kernel_is_fitted_by_its_positive_part(monkeypatch):
+    X, y = blobs(80, 4, 3)
+    matrix = np.tanh(X @ X.T / 4)
+    values, vectors = np.linalg.eigh(matrix)
+    features = vectors * np.sqrt(values.clip(0))
+    (fit,) = msvm_kernel_path(blocks(matrix), y, [1e-3])
+    linear = msvm_fit(features, y, lambda_=1e-3)
+    assert fit.loss == same(linear.loss)
+    assert_allclose(fit.decision_function(matrix), linear.decision_function(features), atol=1e-3)
+    monkeypatch.setattr(msvm_numba, "MAX_INDEFINITE_OBJECTS", 79)
+    with pytest.raises(ValueError, match="negative eigenvalues, and then the limit is 79"):
+        msvm_kernel_path(blocks(matrix), y, [1e-3])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "message"),
+    [
+        (blocks(np.triu(np.ones((6, 6)))), {}, "symmetric"),
+        (blocks(np.full((6, 6), np.nan)), {}, "The kernel has values that are missing"),
+        (lambda rows, columns: np.ones((2, 2)), {}, "shape"),
+        (blocks(np.eye(6)), {"solver": "im"}, "solver='auto'"),
+        (blocks(np.eye(6)), {"cache_size": 0}, "cache_size"),
+    ],
+)
+def test_refusals(kernel, options, message):
+    with pytest.raises(ValueError, match=message):
+        msvm_kernel_path(kernel, [0, 1] * 3, [1.0], **options)

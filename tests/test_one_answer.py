@@ -1,0 +1,101 @@
+"""One problem has one answer, and awkward data still get it."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import optimize, sparse
+from sklearn.datasets import load_wine
+from sklearn.preprocessing import minmax_scale
+
+from msvm_numba import group_weights, msvm_fit
+from tests import naive
+from tests.strategies import Problem, blobs, points, problems, same, solve, stacked
+
+
+def test_wine_gets_the_same_labels_in_any_form_and_order():
+    X, y = load_wine(return_X_y=True)
+    X, rho = minmax_scale(X), group_weights(y)
+    forms = (X, y, rho), (sparse.csr_array(X), y, rho), (X[::-1], y[::-1], rho[::-1])
+    labels = [msvm_fit(a, b, rho=c, lambda_=1, kappa=-0.9).predict(X) for a, b, c in forms]
+    assert_array_equal(labels, [labels[0]] * 3)
+    assert np.sum(labels[0] == y) == 163
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("shape", [(60, 3), (60, 300)], ids=["tall", "wide"])
+def test_a_free_intercept_maps_the_weighted_mean_to_the_centre(form, shape):
+    X, y = blobs(*shape, K=4)
+    y[:9] = 0
+    X, rho = X * (X > 0), group_weights(y)
+    seedV = np.random.default_rng(0).normal(size=(X.shape[1] + 1, 3)) / 100
+    fit = msvm_fit(form(X), y, rho=rho, lambda_=1e3, kappa=-0.9, seedV=seedV)
+    assert_allclose(np.average(X, axis=0, weights=rho) @ fit.W + fit.t, 0, atol=1e-12)
+
+
+@given(st.data(), problems(lambdas=st.floats(0.1, 1e3), kappas=st.floats(-0.9, 1)))
+def test_the_intercept_does_not_depend_on_the_start(data, problem):
+    """Equal weights and a strong penalty often leave the loss flat in the intercept."""
+    problem = problem._replace(p=1.0, rho=np.minimum(np.ceil(problem.rho), 1))
+    cold = solve(problem, epsilon=0)
+    warm = solve(problem, epsilon=0, seedV=data.draw(points(problem)))
+    assert_allclose(warm.t, cold.t, atol=1e-4)
+
+
+def test_a_confined_intercept_is_the_nearest_of_the_best():
+    X, y = blobs(40, 2, 4)
+    problem = Problem(X, y, 1.0 * (y < 3), 1.0, 0.5, 0.1)  # the last class has no weight
+    fit = solve(problem)
+    mean = np.average(X, axis=0, weights=problem.rho) @ fit.W
+
+    def spare(t):
+        return 1e3 * (fit.loss + 1e-10 - naive.loss(*problem.naive, np.vstack([t, fit.W])))
+
+    limit = {"type": "ineq", "fun": spare}
+    best = optimize.minimize(lambda t: np.sum((mean + t) ** 2), fit.t + 0.1, constraints=limit)
+    assert_allclose(fit.t, best.x, atol=1e-3)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_bootstrap_sample_costs_what_its_distinct_rows_do(form):
+    X, y = blobs(150, 200, 10, 0.1)
+    rows = np.random.default_rng(0).integers(150, size=450)
+    drawn = msvm_fit(form(X[rows]), y[rows], lambda_=1e-5)
+    merged = msvm_fit(form(X), y, rho=np.bincount(rows, minlength=150) / 3, lambda_=1e-5)
+    assert drawn.loss == same(merged.loss)
+    assert drawn.n_iter <= merged.n_iter + 3
+    assert_array_equal(drawn.support, merged.support[rows])
+
+
+def test_rows_that_differ_only_beside_a_huge_feature_are_not_merged():
+    X, y = blobs(20, 30, 2)
+    problem = Problem(X, y, np.ones(20), 1.0, 0.5, 0.1)
+    assert solve(problem._replace(X=np.c_[X, np.full(20, 1e30)])).loss == same(solve(problem).loss)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("seed", range(23))
+def test_features_with_very_heavy_tails(seed):
+    X, y = blobs(360, 8, 6, 2.0, seed)
+    problem = Problem(np.exp(2 * X), y, np.ones(360), 1.0, 0.5, 1e-5)
+    fit = solve(problem, max_iter=1000)
+    assert fit.loss == same(solve(problem._replace(X=problem.X[::-1], y=y[::-1])).loss)
+
+
+@pytest.mark.compiled
+def test_columns_in_units_of_all_sizes():
+    X, y = blobs(400, 160, 10, 0.15)
+    X *= 10 ** np.random.default_rng(0).uniform(-2, 5, 160)
+    problem = Problem(X, y, np.ones(400), 1.0, 0.5, 0.125)
+    fit = solve(problem, max_iter=500)
+    assert fit.loss == same(solve(problem, seedV=0.5 * stacked(fit)).loss)
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+def test_a_hard_margin_has_its_support(form):
+    X, y = blobs(20, 200, 3, 0.5)
+    fit = msvm_fit(form(1e3 * X), y, lambda_=1e-8)
+    assert fit.support.any()
+    assert_array_equal(fit.support, msvm_fit(X, y, lambda_=1e-4).support)

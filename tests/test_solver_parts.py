@@ -1,0 +1,246 @@
+"""The parts of the default solver, through private names: each method alone, and derivatives."""
+
+from unittest import mock
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+from scipy import sparse
+
+import msvm_numba as msvm
+from tests import naive
+from tests.strategies import Problem, blobs, points, problems, same, solve, stacked
+
+forms = pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+
+
+def newton_alone():
+    return mock.patch.object(msvm, "_suits_newton", lambda *_: True)
+
+
+def ascent_alone():
+    return mock.patch.multiple(
+        msvm, _suits_newton=lambda *_: False, _should_hand_over=lambda _: False
+    )
+
+
+def loss_of(problem, form=np.asarray):
+    """Return the solvers' loss and coordinates."""
+    n = problem.y.size
+    data, space = msvm._features(form(problem.X), np.arange(n))
+    return msvm._Loss(data, problem.y, problem.rho / n, msvm._Model(*problem[3:])), space
+
+
+def theta_of(V):
+    return V @ naive.simplex(V.shape[1] + 1).T
+
+
+@forms
+@given(problems())
+def test_newtons_method_alone_reaches_the_optimum(form, problem):
+    with newton_alone():
+        fit = solve(problem._replace(X=form(problem.X)))
+    assert fit.loss == same(solve(problem).loss)
+    assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
+
+
+@forms
+@given(st.data(), problems(lambdas=st.floats(0.01, 100), kappas=st.floats(-0.9, 5)))
+def test_dual_ascent_alone_reaches_the_optimum(form, data, problem):
+    """Ascent needs many sweeps if the problem is stiff, so the weights here are alike."""
+    problem = problem._replace(rho=np.minimum(np.ceil(problem.rho), 3))
+    with ascent_alone():
+        fit = solve(problem._replace(X=form(problem.X)), seedV=data.draw(points(problem)))
+    with newton_alone():
+        assert fit.loss == same(solve(problem).loss)
+    assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
+
+
+@given(problems())
+def test_dual_ascent_never_claims_an_optimum_that_it_has_not_reached(problem):
+    with ascent_alone(), mock.patch("warnings.warn"):
+        fit = msvm.msvm_fit(problem.X, problem.y, max_iter=30, **problem.options)
+    with newton_alone():
+        least = solve(problem).loss
+    assert fit.loss == same(least) if fit.converged else fit.loss >= least * (1 - 1e-8)
+
+
+@given(problems())
+def test_factoring_by_margins_reaches_the_same_optimum(problem):
+    costs = msvm._newton_costs
+
+    def by_margins_if_allowed(*arguments):
+        with mock.patch.multiple(msvm, _ITERATION_COST=0, _WOODBURY_COST=-1e9):
+            return msvm._Costs(1, 0.2, 0.1 if costs(*arguments).margins < np.inf else np.inf)
+
+    with newton_alone(), mock.patch.object(msvm, "_newton_costs", by_margins_if_allowed):
+        fit = solve(problem)
+    assert fit.loss == same(solve(problem).loss)
+
+
+@forms
+@given(st.data(), problems(kappas=st.floats(-0.5, 5)))
+def test_gradient_agrees_with_finite_differences(form, data, problem):
+    problem = problem._replace(rho=problem.rho + 1e-3)
+    loss, space = loss_of(problem, form)
+    V = space.reduce(data.draw(points(problem)))
+    direction = space.reduce(np.random.default_rng(0).normal(size=problem.shape))
+    slope = np.vdot(loss.at(theta_of(V), slope=True).gradient, theta_of(direction))
+    # L is convex, so its slope lies between the backward and the forward difference.
+    down, here, up = (
+        naive.loss(*problem.naive, space.restore(V + h * direction)) for h in (-1e-6, 0, 1e-6)
+    )
+    slack = 1e-7 * (here + abs(slope)) + 1e-12
+    assert (here - down) / 1e-6 - slack <= slope <= (up - here) / 1e-6 + slack
+
+
+def newton_step(factor, loss, point, ridge, b):
+    step = factor(loss, point, ridge)(b)
+    return step - step.mean(axis=1, keepdims=True)
+
+
+def whole(loss, point, ridge):
+    return msvm._factor_whole(loss, point, ridge, 1.0)
+
+
+@forms
+@pytest.mark.parametrize("factor", [whole, msvm._factor_margins])
+@pytest.mark.parametrize("p", [1.0, 1.3, 2.0])
+def test_hessian_agrees_with_finite_differences(form, factor, p):
+    loss, _ = loss_of(Problem(*blobs(700, 4, 4), np.ones(700), p, 0.5, 0.01), form)
+    theta, move = map(theta_of, np.random.default_rng(1).normal(size=(2, 5, 3)))
+    here, ahead = loss.at(theta, slope=True), loss.at(theta + 1e-7 * move, slope=True)
+    ridge = np.r_[1e-12, np.full(4, 0.04)]
+    step = newton_step(factor, loss, here, ridge, ahead.gradient - here.gradient)
+    assert_allclose(step / 1e-7, move, atol=1e-4)
+
+
+@pytest.mark.parametrize("p", [1.0, 1.3, 2.0])
+def test_a_line_has_the_derivatives_of_the_loss(p):
+    loss, _ = loss_of(Problem(*blobs(700, 4, 4), np.ones(700), p, 0.5, 0.01))
+    here, there = map(loss.at, map(theta_of, np.random.default_rng(1).normal(size=(2, 5, 3))))
+    down, middle, up = (np.array(loss.between(here, there, 0.3 + h)) for h in (-1e-7, 0, 1e-7))
+    assert middle[0] == pytest.approx(loss.at(0.7 * here.theta + 0.3 * there.theta).errors)
+    assert_allclose((up - down)[:2] / 2e-7, middle[1:], rtol=1e-5)
+
+
+@forms
+def test_blocks_add_up_to_the_same_hessian(form, monkeypatch):
+    steps, ridge = [], np.full(3, 0.4)
+    for cells in 10**6, 999:
+        monkeypatch.setattr(msvm, "_BLOCK_CELLS", cells)
+        loss, _ = loss_of(Problem(*blobs(700, 2, 3), np.ones(700), 1.5, 0.5, 0.1), form)
+        point = loss.at(np.zeros((3, 3)), slope=True)
+        for factor in whole, msvm._factor_margins:
+            steps.append(newton_step(factor, loss, point, ridge, point.gradient))
+    assert len(loss.data.blocks(3)) > 2
+    assert_allclose(steps[1:], [steps[0]] * 3, atol=1e-10)
+
+
+@forms
+def test_the_mean_hessian_is_the_hessian_for_two_classes(form):
+    loss, _ = loss_of(Problem(*blobs(60, 3, 2), np.ones(60), 1.0, 0.5, 0.1), form)
+    point = loss.at(np.zeros((4, 2)), slope=True)
+    arguments = loss, point, np.full(4, 0.4), point.gradient
+    assert_allclose(newton_step(msvm._factor_average, *arguments), newton_step(whole, *arguments))
+
+
+@forms
+def test_a_share_of_the_objects_estimates_the_hessian(form):
+    loss, _ = loss_of(Problem(*blobs(6000, 2, 3), np.ones(6000), 1.5, 0.5, 0.01), form)
+    point, ridge = loss.at(theta_of(np.eye(3, 2)), slope=True), np.full(3, 0.1)
+    exact, estimate = (
+        msvm._factor_whole(loss, point, ridge, share)(point.gradient) for share in (1.0, 0.3)
+    )
+    assert 0 < np.linalg.norm(estimate - exact) < 0.1 * np.linalg.norm(exact)
+
+
+@pytest.mark.compiled
+@pytest.mark.filterwarnings("ignore:The fit did not converge")
+def test_the_scores_do_not_drift_without_the_true_hessian(monkeypatch):
+    X, y = blobs(200, 20, 10, 5.0, 1)
+    problem = Problem(1e3 * np.c_[X, X, X.sum(axis=1)], y, np.ones(200), 1.5, 0.0, 1e-4)
+    monkeypatch.setattr(msvm, "_MAX_FACTOR", 45)
+    with newton_alone():
+        fit = msvm.msvm_fit(problem.X, y, max_iter=3000, **problem.options)
+    assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
+
+
+@forms
+def test_problems_too_large_to_factor_reach_the_optimum(form, monkeypatch):
+    X, y = blobs(200, 12, 4)
+    least = msvm.msvm_fit(X, y, lambda_=1e-4).loss
+    monkeypatch.setattr(msvm, "_MAX_FACTOR", 5)
+    monkeypatch.setattr(msvm, "_FEW_UNKNOWNS", 5)
+    assert msvm.msvm_fit(form(X), y, lambda_=1e-4).loss == same(least)
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("change", [1.0, np.nan], ids=["astray", "overflowing"])
+def test_a_dual_ascent_that_fails_does_no_harm(change, monkeypatch):
+    X, y = blobs(60, 200, 3, 0.2)
+    least = msvm.msvm_fit(X, y).loss
+
+    def sweep(*arguments):
+        state = arguments[-1]
+        state[:, 0] += change
+        state[:, 1] -= change
+        return change
+
+    monkeypatch.setattr(msvm, "_sweep", sweep)
+    assert msvm.msvm_fit(X, y).loss == same(least)
+
+
+@pytest.mark.parametrize(("p", "kappa"), [(1, -0.9), (1.3, 0), (1.5, 0), (2, 5)])
+@pytest.mark.parametrize(
+    ("form", "unit"),
+    [(np.asarray, 1), (sparse.csr_array, 1), (sparse.csr_array, 1e5), (sparse.csr_array, 1e12)],
+)
+def test_dual_ascent_needs_no_help_on_wide_data(form, p, kappa, unit):
+    """Newton's method would mend its faults unseen, at many times the cost."""
+    X, y = blobs(40, 400, 5, 0.3)
+    X[:, :3] *= unit
+    problem = Problem(X, y, np.ones(40), p, kappa, 2**-14)
+    with ascent_alone():
+        fit = solve(problem._replace(X=form(X)), max_iter=40)
+    X[:, :3] /= max(1, unit / 1e5)  # the penalty on such features is nothing in either unit
+    with newton_alone():
+        assert fit.loss == same(solve(problem).loss)
+
+
+def test_a_slope_in_the_intercept_counts_in_full_where_no_margin_is_curved():
+    X, y = blobs(60, 5, 2)
+    imbalance = np.array([1e-6, -1e-6])
+    for kappa, curved in (0.5, True), (-0.5, False):
+        loss, _ = loss_of(Problem(X, y, np.ones(60), 1.0, kappa, 1.0))
+        point = loss.at(np.zeros((6, 2)))
+        assert loss.is_near_least(point, 0.9e-8 * point.value, 0 * imbalance, 1e-8)
+        assert not loss.is_near_least(point, 1.1e-8 * point.value, 0 * imbalance, 1e-8)
+        assert not loss.is_near_least(point, 0.9e-8 * point.value, 30 * imbalance, 1e-8)
+        assert loss.is_near_least(point, 0.0, imbalance, 1e-8) == curved
+
+
+def test_max_iter_bounds_the_sweeps():
+    X, y = blobs(60, 200, 3, 0.2)
+    with mock.patch.object(msvm, "_sweep", wraps=msvm._sweep) as sweep, mock.patch("warnings.warn"):
+        msvm.msvm_fit(sparse.csr_array(X), y, max_iter=1)
+    assert sweep.call_count == 2
+
+
+@forms
+@pytest.mark.parametrize("p", [1.0, 1.5])
+def test_warm_starts_spare_sweeps(form, p):
+    X, y = blobs(150, 400, 4, 0.2)
+    X, lambdas = form(X * (X > 0) / 14), np.geomspace(1e-2, 1e-5, 7)
+
+    def sweeps(call):
+        with ascent_alone(), mock.patch.object(msvm, "_sweep", wraps=msvm._sweep) as sweep:
+            call()
+        return sweep.call_count
+
+    cold = [sweeps(lambda x=x: msvm.msvm_fit(X, y, p=p, lambda_=x)) for x in lambdas]
+    assert sweeps(lambda: msvm.msvm_path(X, y, lambdas, p=p)) < 0.8 * sum(cold)
+    seedV = stacked(msvm.msvm_fit(X, y, p=p, lambda_=lambdas[2]))
+    assert sweeps(lambda: msvm.msvm_fit(X, y, p=p, lambda_=lambdas[2], seedV=seedV)) == 2
