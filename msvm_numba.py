@@ -854,13 +854,14 @@ def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[MSVMFit]:
     """Solve from the largest penalty to the smallest, each from the solution before."""
     U = _simplex(task.classes.size)
     tolerance = max(_GAP_PER_EPSILON * options.epsilon, _ROUNDING)
+    p = options.p if len(U) > 2 else 1.0  # every norm of a single error is the same
     V = task.V
     reduced = objects.space.reduce(V)
     duals = None
     fits = {}
     with _threads(objects.data, len(U), options.n_threads) as each:
         for lambda_ in sorted(set(task.lambdas), reverse=True):
-            model = _Model(options.p, options.kappa, lambda_)
+            model = _Model(p, options.kappa, lambda_)
             loss = _Loss(objects.data, objects.y, objects.weight, model, each)
             start: Any
             if options.solver == "im":
@@ -924,6 +925,8 @@ def _follow(
 _CONDITION = 1e6  # per object: the condition number of X X' beyond which it has too few digits
 _HARD_MARGIN = 1e-7  # errors below this share of L leave margins as close to 1, on either side
 _BLOCK_CELLS = 2**19  # the fewest numbers in a block of objects, the unit of work for a thread
+_BLOCK_RATIO = 4  # and the fewest for each number that the block returns
+_MARGIN_CELLS = 4  # the numbers that go with one margin
 _MIN_TILE, _MAX_TILE = 32, 256  # rows per call to BLAS: worth the call, and within the cache
 _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
 _SPARSE_COST = 8  # a multiplication by a sparse entry, in multiplications by BLAS
@@ -983,7 +986,7 @@ def _linear_objects(X: Matrix, task: _Task, options: _Options) -> _Objects:
     kept = np.flatnonzero(task.weight)
     source = np.full(task.y.size, -1)
     source[kept] = np.arange(kept.size)
-    if not _suits_newton(X.shape, X.size, task.classes.size):
+    if not _suits_newton(*X.shape, task.classes.size):
         # Repeated objects may share their duals in any way, which ascent is slow to settle.
         firsts, source[kept] = np.unique(_first_copies(X, task.y, kept), return_inverse=True)
         kept = firsts
@@ -1093,9 +1096,12 @@ class _Features:
 
     def blocks(self, K: int) -> list[tuple[int, int]]:
         """Cut the objects into ranges, each large beside the gradient or Hessian that it gives."""
+        cells = int(self.n * (self.row_cost + _MARGIN_CELLS * K))
+        if cells < _BLOCK_CELLS:
+            return [(0, self.n)]
         order = self.M * (K - 1)
         returned = order**2 if order <= _MAX_FACTOR else max(order, self.M**2)
-        most = 1 + int(self.n * (self.row_cost + 4 * K)) // max(_BLOCK_CELLS, 4 * returned)
+        most = 1 + cells // max(_BLOCK_CELLS, _BLOCK_RATIO * returned)
         parts = min(most, 2 * math.isqrt(most))  # each costs threads a turn at Python's lock
         return [(part * self.n // parts, (part + 1) * self.n // parts) for part in range(parts)]
 
@@ -1118,7 +1124,18 @@ class _Features:
 
     def square_change(self, state: Array, before: Array, duals: "_Duals", rates: Array) -> float:
         """Return by how much sum_j |theta_j|^2 / rates_j has grown."""
-        return float(np.einsum("jk,jk->j", state - before, state + before) @ (1 / rates))
+        return _square_change(state, before, rates)
+
+
+@_kernel
+def _square_change(now: Array, before: Array, rates: Array) -> float:
+    total = 0.0
+    for j in range(len(now)):
+        change = 0.0
+        for k in range(now.shape[1]):
+            change += (now[j, k] - before[j, k]) * (now[j, k] + before[j, k])
+        total += change / rates[j]
+    return total
 
 
 class _Dense(_Features):
@@ -1545,6 +1562,7 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
 
 _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
+_MAX_STRETCH = 2  # the most by which one step's length rescales the factored matrix
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SHORT_PRICE = 0.4  # what such a step counts towards a new Hessian, in factorizations
@@ -1710,6 +1728,7 @@ class _InverseHessian:
         self.sample = _SAMPLE
         self.exact = False  # whether it is the true Hessian's inverse at this point
         self.paid = 0.0  # the share of a factorization's cost
+        self.stretch = 1.0  # by how much the curvature has fallen since the matrix was factored
 
     def renew(self, loss: _Loss, point: _Point) -> None:
         """Factor the Hessian at `point`, if that is due."""
@@ -1723,6 +1742,7 @@ class _InverseHessian:
         self.solve = None  # frees the old factor
         self.steps.clear()
         self.paid = 0.0
+        self.stretch = 1.0
         ridge = np.full(len(point.theta), 1 / loss.rate)
         slope = blas.dnrm2(point.gradient[0])
         size = 1 + blas.dnrm2(point.theta[0])  # large if outliers pull the centre away
@@ -1739,6 +1759,7 @@ class _InverseHessian:
         """Take in how the gradient changed. Steps that are short or idle hasten a renewal."""
         self.paid += _SHORT_PRICE if step < _SHORT else 0
         self.paid += 1 if idle > _IDLE_HESSIAN else 0
+        self.stretch *= min(max(step, 1 / _MAX_STRETCH), _MAX_STRETCH)
         curvature = step * _dot(direction, change)
         if curvature > 0:
             self.steps.append((step * direction.ravel(), change.ravel(), curvature))
@@ -1750,7 +1771,7 @@ class _InverseHessian:
         for step, change, curvature in reversed(self.steps):
             shares.append(blas.ddot(step, flat) / curvature)
             flat = blas.daxpy(change, flat, a=-shares[-1])
-        flat = self.solve(flat.reshape(vector.shape)).ravel()
+        flat = self.stretch * self.solve(flat.reshape(vector.shape)).ravel()
         for step, change, curvature in self.steps:
             flat = blas.daxpy(step, flat, a=shares.pop() - blas.ddot(change, flat) / curvature)
         # Each row of theta sums to zero, and no later step would undo a drift from that.
@@ -2680,10 +2701,13 @@ _SCAN_COST = 4  # per object and pair of classes
 _WOODBURY_COST = 60  # per pair of curved margins, besides their products
 _SWEEP_COST = 6  # per multiplication in a sweep, which BLAS does not do
 _ENTRY_COST = 400  # settling one entry of the working set
-_FEW_UNKNOWNS = 400  # up to here Newton's method starts at once
-_FACTORIZATIONS = 12  # that Newton's method takes, unless many curved margins smooth the loss
-_ITERATIONS = 25  # that it takes even then
-_SWEEPS = 20  # times the root of the stiffness: what ascent takes if margins outnumber unknowns
+_FEW_UNKNOWNS = 400  # up to here Newton's method starts at once, if the data are `_TALL`
+_TALL, _VERY_TALL = 4, 100  # objects per feature
+_SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
+_FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
+_CROWDED = 3  # curved margins per unknown that slow ascent, and smooth the loss for Newton's method
+_SMOOTH_ITERATIONS = 300  # over that number: the iterations that then stand in for factorizations
+_SWEEPS = 20  # times the root of the stiffness: the sweeps that ascent then takes
 
 
 class _Costs(NamedTuple):
@@ -2700,7 +2724,7 @@ def _newton_costs(loss: _Loss, K: int, curved: int, share: float) -> _Costs:
     if order <= _MAX_FACTOR:
         pairs = share * curved * (1 if loss.model.p == 1 else 1 + curved / n / 2)
         whole = _CHOLESKY_COST * order**3 + _SCAN_COST * K * K * min(share * n, curved)
-        whole += pairs * data.row_cost * (data.row_cost + _GATHER_COST) / (data.row_cost / M)
+        whole += pairs * data.row_cost * (data.row_cost + _GATHER_COST)
     if curved <= min(order, _MAX_FACTOR):
         pair = _CHOLESKY_COST * curved + data.row_cost / 2 + K + _WOODBURY_COST
         margins = _ITERATION_COST + curved**2 * pair
@@ -2711,9 +2735,9 @@ def _newton_costs(loss: _Loss, K: int, curved: int, share: float) -> _Costs:
     return _Costs(iteration, whole, margins)
 
 
-def _suits_newton(shape: tuple[int, int], cells: int, K: int) -> bool:
+def _suits_newton(n: int, m: int, K: int) -> bool:
     """Tell whether there are so few unknowns that ascent is not worth a try."""
-    return min(shape) * (K - 1) <= _FEW_UNKNOWNS and 4 * shape[1] < shape[0]
+    return n > m * (_TALL if m * (K - 1) <= _FEW_UNKNOWNS else _VERY_TALL)
 
 
 def _should_hand_over(ascent: _Ascent) -> bool:
@@ -2724,13 +2748,15 @@ def _should_hand_over(ascent: _Ascent) -> bool:
     unknowns = loss.data.M * (K - 1)
     margins = int(np.count_nonzero(G > 0))
     costs = _newton_costs(loss, K, margins, min(1, _SAMPLE * unknowns / (margins + 1)))
-    newton = _FACTORIZATIONS * min(costs.whole, costs.margins)
+    stiffness = 1 + 2 * ascent.typical_reach / loss.softness
+    hardness = 1 + math.log10(stiffness) / 2  # Newton's steps shorten as the stiffness grows
+    factoring = _FACTORIZATIONS * min(costs.whole, costs.margins)
     sweeps = float(ascent.sweeps)
-    if margins > unknowns and loss.data.M <= _MAX_FACTOR:
-        newton = min(newton, 20 * _ITERATIONS * costs.iteration * unknowns / margins)
-        sweeps = max(sweeps, _SWEEPS * math.sqrt(1 + 2 * ascent.typical_reach / loss.softness))
-    sweep = _ITERATION_COST + G.size * (2 * _SWEEP_COST * loss.data.row_cost + _ENTRY_COST)
-    return sweeps * sweep > newton + _ITERATIONS * costs.iteration
+    if margins > _CROWDED * unknowns and loss.data.M <= _MAX_FACTOR:
+        factoring = min(factoring, _SMOOTH_ITERATIONS * costs.iteration * unknowns / margins)
+        sweeps = max(sweeps, _SWEEPS * math.sqrt(stiffness))
+    sweep = _SWEEP_OVERHEAD + G.size * (2 * _SWEEP_COST * loss.data.row_cost + _ENTRY_COST)
+    return sweeps * sweep > hardness * (factoring + _ITERATIONS * costs.iteration)
 
 
 def _auto(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
@@ -2743,7 +2769,7 @@ def _auto(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     if start.theta.any():
         start = min(start, loss.at(zero), key=lambda point: point.value)
     kernel = isinstance(data, _KernelRows)
-    if not kernel and _suits_newton((data.n, data.M - 1), 0, K):
+    if not kernel and _suits_newton(data.n, data.M - 1, K):
         yield from _newton(loss, start, tolerance)
         return
     ascent = _Ascent(loss, start)
@@ -3029,8 +3055,9 @@ def _table(name: str, X: Any) -> Matrix:
         return X
     _real(name, np.zeros(1, X.dtype))
     if not (X.format == "csr" and X.dtype == float and sparse.csr_array(X).has_canonical_format):
-        X = X.tocoo()  # repeated entries are added in the next line, after the cast
-        X = sparse.csr_array((X.data.astype(float), (X.row, X.col)), X.shape)
+        X = X.tocoo()  # repeated entries are added below, after the cast
+        layout = sparse.csc_array if X.shape[1] < X.nnz else sparse.csr_array  # CSC spares a sort
+        X = layout((X.data.astype(float), (X.row, X.col)), X.shape)
     X = sparse.csr_array(X)
     entry = _first_missing(name, X.data)
     if entry is not None:
