@@ -930,6 +930,8 @@ _MARGIN_CELLS = 4  # the numbers that go with one margin
 _MIN_TILE, _MAX_TILE = 32, 256  # rows per call to BLAS: worth the call, and within the cache
 _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
 _SPARSE_COST = 8  # a multiplication by a sparse entry, in multiplications by BLAS
+_GATHER_COST = 20  # copying an entry of a dense row, in the same unit
+_FEW_CLASSES = 3  # up to here a sparse row is read once per class
 _CORES = numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]  # joblib's workers lower it
 
 
@@ -1078,6 +1080,7 @@ class _Features:
     dense: Array | None = None
     csr: Arrays | None = None
     row_cost: float  # of a product with one row, in multiplications by BLAS
+    gram_cost: float  # and of its product with itself
     layout: Any  # the order in memory of a theta that is read along a row
 
     def column_squares(self) -> Array:
@@ -1146,6 +1149,7 @@ class _Dense(_Features):
         self.X = Z[:, 1:]
         self.n, self.M = Z.shape
         self.row_cost = self.M
+        self.gram_cost = self.M * (self.M + _GATHER_COST)
 
     def take(self, rows: Array) -> "_Dense":
         return _Dense(self.Z[rows])
@@ -1171,6 +1175,7 @@ class _Sparse(_Features):
         # Unsigned indices spare the kernels a test for negative ones.
         self.csr = X.indptr.astype(np.uint64), X.indices.view(f"u{X.indices.itemsize}"), X.data
         self.row_cost = _SPARSE_COST * (X.nnz / self.n + 1)
+        self.gram_cost = self.row_cost**2 / _SPARSE_COST
 
     @cached_property
     def Z(self) -> Matrix:
@@ -1206,10 +1211,17 @@ def _scores(dense: Array | None, csr: Arrays | None, start: int, stop: int, thet
         for i in range(start, stop):
             for k in range(K):
                 sums[k] = theta[0, k]
-            for entry in range(starts[i], starts[i + 1]):
-                j, x = columns[entry], values[entry]
+            if K <= _FEW_CLASSES:
                 for k in range(K):
-                    sums[k] += x * W[j, k]
+                    total = 0.0
+                    for entry in range(starts[i], starts[i + 1]):
+                        total += values[entry] * W[columns[entry], k]
+                    sums[k] += total
+            else:
+                for entry in range(starts[i], starts[i + 1]):
+                    j, x = columns[entry], values[entry]
+                    for k in range(K):
+                        sums[k] += x * W[j, k]
             for k in range(K):
                 scores[k, i - start] = sums[k]
     return scores
@@ -1562,6 +1574,7 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
 
 _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
+_BARGAIN = 5  # blocks for the classes are used if the true Hessian costs this many times as much
 _MAX_STRETCH = 2  # the most by which one step's length rescales the factored matrix
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
@@ -1717,43 +1730,49 @@ def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> t
 class _InverseHessian:
     """An estimate of the inverse Hessian: a factored matrix, corrected by L-BFGS.
 
-    The first matrix treats all classes alike and is cheap. The true Hessian replaces it, and is
-    renewed, whenever the iterations made since have cost as much as factoring it does. On tall
-    data it is built from a share of the objects, which doubles each time.
+    The first matrix treats all classes alike and is cheap. A better one replaces it whenever the
+    iterations made since have cost as much as factoring that one does: first a block for each
+    class, then the true Hessian. On tall data that is built from a share of the objects, which
+    doubles each time.
     """
 
     def __init__(self) -> None:
         self.solve: Any = None
         self.steps: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
+        self.stretch = 1.0  # by how much the curvature has fallen since the matrix was factored
         self.sample = _SAMPLE
         self.exact = False  # whether it is the true Hessian's inverse at this point
-        self.paid = 0.0  # the share of a factorization's cost
-        self.stretch = 1.0  # by how much the curvature has fallen since the matrix was factored
+        self.paid = 0.0  # the share of the true Hessian's cost
+        self.paid_for_classes = 0.0
 
     def renew(self, loss: _Loss, point: _Point) -> None:
         """Factor the Hessian at `point`, if that is due."""
         share = min(1.0, self.sample * point.theta.size / (point.curved + 1))
         costs = _newton_costs(loss, len(point.Q), point.curved, share)
-        self.paid += costs.iteration / min(costs.whole, costs.margins)
-        due = self.paid >= 1 and min(costs.whole, costs.margins) < math.inf
+        least = min(costs.whole, costs.margins)
+        self.paid += costs.iteration / least
+        if _BARGAIN * costs.classes < least:
+            self.paid_for_classes += costs.iteration / costs.classes
+        due = self.paid >= 1 and least < math.inf
         self.exact = due and (share == 1 or costs.margins < costs.whole)
-        if self.solve and not due:
+        if due:
+            self.paid = 0.0
+            self.paid_for_classes = -math.inf
+            factor: Any = _factor_margins
+            if costs.whole <= costs.margins:
+                factor = partial(_factor_whole, share=share)
+                self.sample *= 2 if share < 1 else 1
+        elif self.paid_for_classes >= 1:
+            self.paid_for_classes = 0.0
+            factor = _factor_classes
+        elif self.solve is None:
+            factor = _factor_average if loss.data.M <= _MAX_FACTOR else _factor_margins
+        else:
             return
         self.solve = None  # frees the old factor
+        self.solve = factor(loss, point, _ridge(loss, point))
         self.steps.clear()
-        self.paid = 0.0
         self.stretch = 1.0
-        ridge = np.full(len(point.theta), 1 / loss.rate)
-        slope = blas.dnrm2(point.gradient[0])
-        size = 1 + blas.dnrm2(point.theta[0])  # large if outliers pull the centre away
-        ridge[0] = (slope / _INTERCEPT_STEP + _INTERCEPT_RIDGE * point.value / size) / size + _TINY
-        if due and costs.whole <= costs.margins:
-            self.solve = _factor_whole(loss, point, ridge, share)
-            self.sample *= 2 if share < 1 else 1
-        elif due or len(ridge) > _MAX_FACTOR:
-            self.solve = _factor_margins(loss, point, ridge)
-        else:
-            self.solve = _factor_average(loss, point, ridge)
 
     def learn(self, step: float, direction: Array, change: Array, idle: int) -> None:
         """Take in how the gradient changed. Steps that are short or idle hasten a renewal."""
@@ -1777,6 +1796,15 @@ class _InverseHessian:
         # Each row of theta sums to zero, and no later step would undo a drift from that.
         product = flat.reshape(vector.shape)
         return product - product.sum(axis=1, keepdims=True) / product.shape[1]
+
+
+def _ridge(loss: _Loss, point: _Point) -> Array:
+    """Return the penalty's curvature, and for the intercept enough to keep its step in bounds."""
+    ridge = np.full(len(point.theta), 1 / loss.rate)
+    slope = blas.dnrm2(point.gradient[0])
+    size = 1 + blas.dnrm2(point.theta[0])  # large if outliers pull the centre away
+    ridge[0] = (slope / _INTERCEPT_STEP + _INTERCEPT_RIDGE * point.value / size) / size + _TINY
+    return ridge
 
 
 class _Curvature(NamedTuple):
@@ -1902,6 +1930,20 @@ def _factor_average(loss: _Loss, point: _Point, ridge: Array) -> Solve:
 
     L = _cholesky(lambda: loss.sum(block_gram, K)[0] + np.diag(ridge))
     return lambda b: lapack.dpotrs(L, b, lower=True)[0]
+
+
+def _factor_classes(loss: _Loss, point: _Point, ridge: Array) -> Solve:
+    """Factor the Hessian's diagonal blocks. With many classes, the others are small."""
+    data = loss.data
+    rows, y, _, weights, _ = _curvature(loss, point, 1.0, 0, data.n)
+    weights[y, np.arange(y.size)] = weights.sum(axis=0)
+
+    def block(weight: Array) -> Array:
+        curved = rows[weight > 0], weight[weight > 0]
+        return _gram(data.dense, data.csr, data.M, *curved, data.tile(data.M**2)) + np.diag(ridge)
+
+    factors = [_cholesky(partial(block, weight)) for weight in weights]
+    return lambda b: np.column_stack(list(map(_solve, factors, b.T)))
 
 
 def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
@@ -2568,6 +2610,10 @@ class _KernelRows:
     def row_cost(self) -> int:
         return self.objects.size + 1
 
+    @property
+    def gram_cost(self) -> int:
+        return self.M * (self.M + _GATHER_COST)
+
     # What dual ascent asks, as `_Features` describes it. The state holds t and the working set's
     # scores, and a sweep reads an object's reach from the square's diagonal.
 
@@ -2696,13 +2742,12 @@ def _newton_on_working_set(
 _ITERATION_COST = 1e6  # Python's part of an iteration
 _MARGIN_COST = 60  # the hinge of one margin
 _CHOLESKY_COST = 1 / 5  # times the order cubed
-_GATHER_COST = 20  # per entry of a row that goes into a Gram matrix
 _SCAN_COST = 4  # per object and pair of classes
 _WOODBURY_COST = 60  # per pair of curved margins, besides their products
 _SWEEP_COST = 6  # per multiplication in a sweep, which BLAS does not do
 _ENTRY_COST = 400  # settling one entry of the working set
 _FEW_UNKNOWNS = 400  # up to here Newton's method starts at once, if the data are `_TALL`
-_TALL, _VERY_TALL = 4, 100  # objects per feature
+_TALL, _VERY_TALL = 2, 100  # objects per feature
 _SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
 _FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
 _CROWDED = 3  # curved margins per unknown that slow ascent, and smooth the loss for Newton's method
@@ -2714,25 +2759,28 @@ class _Costs(NamedTuple):
     iteration: float
     whole: float  # `_factor_whole`
     margins: float  # `_factor_margins`
+    classes: float  # `_factor_classes`
 
 
 def _newton_costs(loss: _Loss, K: int, curved: int, share: float) -> _Costs:
     """Estimate the costs in Newton's method. A factorization that is ruled out costs infinity."""
     data, n, M = loss.data, loss.y.size, loss.data.M
     order = M * (K - 1)
-    whole = margins = math.inf
+    whole = margins = classes = math.inf
     if order <= _MAX_FACTOR:
         pairs = share * curved * (1 if loss.model.p == 1 else 1 + curved / n / 2)
         whole = _CHOLESKY_COST * order**3 + _SCAN_COST * K * K * min(share * n, curved)
-        whole += pairs * data.row_cost * (data.row_cost + _GATHER_COST)
+        whole += pairs * data.gram_cost
     if curved <= min(order, _MAX_FACTOR):
         pair = _CHOLESKY_COST * curved + data.row_cost / 2 + K + _WOODBURY_COST
         margins = _ITERATION_COST + curved**2 * pair
         if margins < whole < math.inf and curved * loss.rate * data.spread > _STIFF * loss.softness:
             margins = math.inf
+    if K > _FEW_CLASSES and K * M * M <= _MAX_FACTOR**2:
+        classes = (curved + n) * data.gram_cost + K * (_CHOLESKY_COST * M**3 + _ITERATION_COST)
     solving = 2 * min(order, curved, _MAX_FACTOR) ** 2
     iteration = _ITERATION_COST + n * K * (2 * data.row_cost + _MARGIN_COST) + solving
-    return _Costs(iteration, whole, margins)
+    return _Costs(iteration, whole, margins, classes)
 
 
 def _suits_newton(n: int, m: int, K: int) -> bool:

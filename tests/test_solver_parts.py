@@ -17,7 +17,7 @@ forms = pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
 
 
 def newton_alone():
-    return mock.patch.object(msvm, "_suits_newton", lambda *_: True)
+    return mock.patch.object(msvm, "_suits_newton", return_value=True)
 
 
 def ascent_alone():
@@ -73,7 +73,7 @@ def test_factoring_by_margins_reaches_the_same_optimum(problem):
 
     def by_margins_if_allowed(*arguments):
         with mock.patch.multiple(msvm, _ITERATION_COST=0, _WOODBURY_COST=-1e9):
-            return msvm._Costs(1, 0.2, 0.1 if costs(*arguments).margins < np.inf else np.inf)
+            return msvm._Costs(1, 0.2, 0.1 if costs(*arguments).margins < np.inf else np.inf, 1)
 
     with newton_alone(), mock.patch.object(msvm, "_newton_costs", by_margins_if_allowed):
         fit = solve(problem)
