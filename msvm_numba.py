@@ -2057,6 +2057,7 @@ class _Ascent:
         self.worth = np.zeros(loss.y.size)
         self.momentum = 1  # Nesterov's count
         self.sweeps = 0
+        self.digits = 0.0  # of the least loss, that the gap has settled
         self.shuffle = np.random.default_rng(0).permutation
 
     def _rates(self) -> Array:
@@ -2166,6 +2167,7 @@ def _ascend(ascent: _Ascent, point: _Point, tolerance: float) -> _Steps:
         best = point if point.value <= best.value else best
         bound, imbalance = ascent.lower_bound(point)
         gap = best.value - bound
+        ascent.digits = max(ascent.digits, math.log10((best.value + _TINY) / (abs(gap) + _TINY)))
         yield point, ascent.loss.is_near_least(best, gap, imbalance, tolerance)
         # The gap falls in step with the sweeps' changes.
         enough = np.clip(_allowed(best, tolerance) / (2 * abs(gap) + _TINY), _EXHAUSTED, 1 / 2)
@@ -2752,6 +2754,9 @@ _SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
 _FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
 _CROWDED = 3  # curved margins per unknown that slow ascent, and smooth the loss for Newton's method
 _SMOOTH_ITERATIONS = 300  # over that number: the iterations that then stand in for factorizations
+_TRIAL_SWEEPS = 500  # after these, the digits that ascent has gained forecast the rest
+_DIGITS = 8  # that it has to gain
+_MAX_FORECAST = 100  # times the sweeps so far
 _SWEEPS = 20  # times the root of the stiffness: the sweeps that ascent then takes
 
 
@@ -2800,6 +2805,8 @@ def _should_hand_over(ascent: _Ascent) -> bool:
     hardness = 1 + math.log10(stiffness) / 2  # Newton's steps shorten as the stiffness grows
     factoring = _FACTORIZATIONS * min(costs.whole, costs.margins)
     sweeps = float(ascent.sweeps)
+    if sweeps > _TRIAL_SWEEPS:  # the gap has had time to show its pace
+        sweeps *= min(max(1, _DIGITS / (ascent.digits + _TINY) - 1), _MAX_FORECAST)
     if margins > _CROWDED * unknowns and loss.data.M <= _MAX_FACTOR:
         factoring = min(factoring, _SMOOTH_ITERATIONS * costs.iteration * unknowns / margins)
         sweeps = max(sweeps, _SWEEPS * math.sqrt(stiffness))

@@ -215,7 +215,7 @@ def test_a_slope_in_the_intercept_counts_in_full_where_no_margin_is_curved():
     imbalance = np.array([1e-6, -1e-6])
     for kappa, curved in (0.5, True), (-0.5, False):
         loss, _ = loss_of(Problem(X, y, np.ones(60), 1.0, kappa, 1.0))
-        point = loss.at(np.zeros((6, 2)))
+        point = loss.at(np.zeros((6, 2)))._replace(penalty=0.1)  # or the tolerance would tighten
         assert loss.is_near_least(point, 0.9e-8 * point.value, 0 * imbalance, 1e-8)
         assert not loss.is_near_least(point, 1.1e-8 * point.value, 0 * imbalance, 1e-8)
         assert not loss.is_near_least(point, 0.9e-8 * point.value, 30 * imbalance, 1e-8)
