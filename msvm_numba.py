@@ -1108,38 +1108,6 @@ class _Features:
         parts = min(most, 2 * math.isqrt(most))  # each costs threads a turn at Python's lock
         return [(part * self.n // parts, (part + 1) * self.n // parts) for part in range(parts)]
 
-    # What dual ascent asks of its data. `_KernelRows` answers the same.
-
-    def admit(self, Q: Array, members: Array) -> Array:
-        """Mark the objects that may be in the next working set."""
-        return np.ones(self.n, bool)
-
-    def visits(self, objects: Array, order: Array) -> Iterator["_Visits"]:
-        """Give the rows of the working set's objects, in some order of their places there."""
-        yield _Visits(self.dense, self.csr, objects[order], order, scored=False)
-
-    def blank_state(self, objects: Array, K: int) -> Array:
-        """Return zeros in the shape of what sweeps keep up to date, which here is theta."""
-        return np.zeros((self.M, K), order=self.layout)
-
-    def to_theta(self, state: Array, duals: "_Duals", rate: float) -> Array:
-        return np.ascontiguousarray(state)
-
-    def square_change(self, state: Array, before: Array, duals: "_Duals", rates: Array) -> float:
-        """Return by how much sum_j |theta_j|^2 / rates_j has grown."""
-        return _square_change(state, before, rates)
-
-
-@_kernel
-def _square_change(now: Array, before: Array, rates: Array) -> float:
-    total = 0.0
-    for j in range(len(now)):
-        change = 0.0
-        for k in range(now.shape[1]):
-            change += (now[j, k] - before[j, k]) * (now[j, k] + before[j, k])
-        total += change / rates[j]
-    return total
-
 
 class _Dense(_Features):
     layout = "F"
@@ -1999,7 +1967,6 @@ def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
 _NEAR = 0.05  # a margin below 1 plus this may join the working set
 _JOINING = 3  # how many of an object's margins may join in a round, besides as many as it has
 _MAX_PAIRS = 10  # pairs of sweeps in a round
-_EXHAUSTED = 1e-3  # a round ends when the sweeps' changes have fallen to this share
 _HEAVY = 10  # the most features whose rates are lowered
 _SHARE = 1.5  # over sqrt(n): their part, and the intercept's, in a typical object's reach
 _SETTLE_STEPS = 30
@@ -2022,146 +1989,167 @@ class _Duals(NamedTuple):
     def sizes(self) -> Array:
         return self.starts[1:] - self.starts[:-1]
 
-
-class _Visits(NamedTuple):
-    """Objects for a sweep: their `rows` in `dense` or `csr`, and `places` in the working set."""
-
-    dense: Array | None
-    csr: Arrays | None
-    rows: Array
-    places: Array
-    scored: bool  # whether the rows are a kernel's, so that the state holds the objects' scores
+    @property
+    def owners(self) -> Array:
+        """Each entry's object."""
+        return np.repeat(np.arange(self.starts.size - 1), self.sizes)
 
 
 class _Ascent:
-    """The state of dual ascent.
+    """What dual ascent keeps from round to round. A subclass sweeps one kind of data.
 
-    The intercept has no penalty, so its rate would be infinite, and a feature in a far larger
-    unit than the rest is nearly as bad. These get a lower rate, which is a stronger penalty, but
-    about an `anchor` that follows them: the method of multipliers.
+    The intercept has no penalty, so its rate would be infinite. It gets a lower rate, which is a
+    penalty, but about an `anchor` that follows it: the method of multipliers.
     """
 
-    def __init__(self, loss: _Loss, start: _Point) -> None:
+    exhausted: float  # a round ends when the sweeps' changes have fallen to this share
+
+    def __init__(self, loss: _Loss, start: _Point, typical_reach: float) -> None:
         self.loss = loss
         self.K = len(start.Q)
-        self.squares = loss.data.column_squares()
-        self.rates = self._rates()
-        self.lowered = np.append(0, 1 + np.flatnonzero(self.rates[1:] < loss.rate))
-        self.true_share = self.rates[self.lowered, None] / loss.rate  # of their penalty
-        self.true_share[0] = 0
-        self.anchor = (1 - self.true_share) * start.theta[self.lowered]
-        self.reach = loss.data.row_squares(self.rates)  # how far an object's G moves its own scores
+        self.typical_reach = typical_reach + _TINY  # how far an object's G moves its own scores
+        self.intercept_rate = _SHARE / math.sqrt(loss.y.size) * (typical_reach + loss.softness)
         # An object that can hardly move its own scores will end with all its margins in error.
         self.joining = _JOINING + int(min(self.K, loss.softness / self.typical_reach))
-        self.duals = self._first_duals(start)
+        starts = np.zeros(loss.y.size + 1, np.intp)
+        self.duals = _Duals(starts, np.zeros(0, np.uint32), *np.zeros((3, 0)))
         self.worth = np.zeros(loss.y.size)
-        self.momentum = 1  # Nesterov's count
         self.sweeps = 0
         self.digits = 0.0  # of the least loss, that the gap has settled
         self.shuffle = np.random.default_rng(0).permutation
 
-    def _rates(self) -> Array:
-        loss = self.loss
-        squares = self.squares
-        ordered = np.sort(np.append(squares, 0))[::-1]
-        light = ordered[min(_HEAVY, squares.size // 2) :]
-        share = _SHARE / math.sqrt(loss.y.size)
-        most = max(light[0], share * (light.sum() + loss.softness / loss.rate))
-        rates = loss.rate * (most / np.maximum(squares, most))
-        self.typical_reach = float(rates @ squares) + _TINY
-        return np.append(share * (self.typical_reach + loss.softness), rates)
+    def square(self, duals: _Duals) -> float:
+        """Return sum_j |theta_j|^2 / rate_j for the theta that some duals make."""
+        raise NotImplementedError
 
-    def _first_duals(self, start: _Point) -> _Duals:
+    def climb(self, point: _Point, pairs: int, enough: float) -> _Point:
+        """Choose a working set at `point`, and sweep it until the changes fall to `enough`."""
+        raise NotImplementedError
+
+    def sweep_cost(self) -> float:
+        raise NotImplementedError
+
+    def start_from(self, start: _Point) -> None:
         """Take the duals that made `start`, or its derivatives, scaled down if that is better."""
         loss = self.loss
-        n = loss.y.size
         if start.duals:
             starts, classes, G, _, depths = start.duals
         elif start.theta[1:].any():
             derivatives = _errors(start.Q, loss.y, loss.weight, *loss.model.hinge)[0].T
             rows, columns = derivatives.nonzero()
             own_first = np.lexsort((columns != loss.y[rows], rows))
-            starts = rows.searchsorted(np.arange(n + 1))
+            starts = rows.searchsorted(np.arange(loss.y.size + 1))
             classes = columns[own_first].astype(np.uint32)
             G = derivatives[rows, classes]
             depths = 1 - start.Q[classes, rows]
         else:
-            return _Duals(np.zeros(n + 1, np.intp), np.zeros(0, np.uint32), *np.zeros((3, 0)))
-        duals = _Duals(starts, classes, G, np.zeros(G.size), depths)
-        objects = duals.sizes.nonzero()[0]
-        state = self._image(duals, objects, G)
-        square = loss.data.square_change(state, 0 * state, duals, self.rates)
+            return
+        duals = _Duals(starts, classes, G, G, depths)
         a = np.maximum(G, 0)
-        square += loss.model.width * (a * a) @ np.repeat(1 / loss.weight, duals.sizes)
+        square = self.square(duals) + loss.model.width * _dot(a, a / loss.weight[duals.owners])
         scale = min(1, a.sum() / (square + _TINY))
-        return _Duals(starts, classes, scale * G, scale * G, scale * depths)
+        self.duals = _Duals(starts, classes, scale * G, scale * G, scale * depths)
 
-    def _image(self, duals: _Duals, objects: Array, G: Array) -> Array:
-        """Return the state that goes with some values of the duals, but for the anchor."""
-        state = self.loss.data.blank_state(objects, self.K)
-        if G.any():
-            for visits in self.loss.data.visits(objects, np.arange(objects.size)):
-                _spread(*visits[:-1], objects, duals.starts, duals.classes, G, self.rates, state)
-        return state
-
-    def climb(self, point: _Point, pairs: int, enough: float) -> _Point:
-        """Choose a working set at `point`, and sweep it until the changes fall to `enough`."""
-        loss = self.loss
-        admitted = loss.data.admit(point.Q, self.duals.sizes > 0)
-        duals = self.duals = _Duals(*_choose(point.Q, loss.y, admitted, self.joining, *self.duals))
-        objects = duals.sizes.nonzero()[0]
-        state = self._image(duals, objects, duals.G)
-        before = self._image(duals, objects, duals.previous)
-        state[self.lowered] += self.anchor
-        before[self.lowered] += self.anchor
-        self.worth[duals.sizes == 0] = 0
-        sweep = partial(self._sweep, objects, state)
-        for pair in range(pairs):
-            worth = self.worth.copy()
-            stride = (self.momentum - 1) / (self.momentum + 2)
-            _extrapolate(duals.G, duals.previous, stride)
-            _extrapolate(state.ravel("K"), before.ravel("K"), stride)
-            change = sweep() + sweep()
-            gain = (self.worth - worth).sum()
-            gain -= loss.data.square_change(state, before, duals, self.rates) / 2
-            self.momentum = self.momentum + 1 if gain > 0 else 1
-            self.residual = self.anchor - (1 - self.true_share) * state[self.lowered]
-            theta = state[self.lowered]
-            for moved in state, before:
-                moved[self.lowered] -= self.residual
-            self.anchor = self.anchor - self.residual
-            if pair == 0:
-                target = enough * change
-            if change <= target:
-                break
-        state[self.lowered] = theta
-        return loss.at(loss.data.to_theta(state, duals, loss.rate))._replace(duals=duals)
-
-    def _sweep(self, objects: Array, state: Array) -> float:
-        loss = self.loss
-        self.sweeps += 1
-        fixed = objects, loss.weight, self.reach, self.rates, *loss.model.hinge, *self.duals
-        visits = loss.data.visits(objects, self.shuffle(objects.size))
-        return sum(_sweep(*v, *fixed, self.worth, state) for v in visits)
+    def choose(self, point: _Point, admitted: Array) -> Array:
+        """Renew the working set, and return its objects."""
+        self.duals = _Duals(*_choose(point.Q, self.loss.y, admitted, self.joining, *self.duals))
+        self.worth[self.duals.sizes == 0] = 0
+        return self.duals.sizes.nonzero()[0]
 
     def lower_bound(self, point: _Point) -> tuple[float, Array]:
         """Return the dual objective, given the last point, and the sum of G over the objects."""
         duals = self.duals
-        margins = point.Q[duals.classes, np.repeat(np.arange(self.worth.size), duals.sizes)]
+        margins = point.Q[duals.classes, duals.owners]
         bound = self.worth.sum() - np.einsum("e,e->", np.maximum(duals.G, 0), margins)
+        return float(bound) + point.penalty, np.bincount(duals.classes, duals.G, self.K)
+
+
+class _FeatureAscent(_Ascent):
+    """Ascent on dense or sparse rows. It keeps theta up to date, and has Nesterov's momentum.
+
+    A heavy feature, in a far larger unit than the rest, is treated as the intercept is.
+    """
+
+    exhausted = 1e-3
+
+    def __init__(self, loss: _Loss, start: _Point) -> None:
+        self.squares = squares = loss.data.column_squares()
+        light = np.sort(np.append(squares, 0))[::-1][min(_HEAVY, squares.size // 2) :]
+        share = _SHARE / math.sqrt(loss.y.size)
+        most = max(light[0], share * (light.sum() + loss.softness / loss.rate))
+        rates = loss.rate * (most / np.maximum(squares, most))
+        super().__init__(loss, start, float(rates @ squares))
+        self.rates = np.append(self.intercept_rate, rates)
+        self.reach = loss.data.row_squares(self.rates)
+        self.lowered = np.append(0, 1 + np.flatnonzero(rates < loss.rate))
+        self.added_share = 1 - self.rates[self.lowered, None] / loss.rate  # of their penalty
+        self.added_share[0] = 1
+        self.anchor = self.added_share * start.theta[self.lowered]
+        self.lag = np.zeros(self.anchor.shape)  # the anchor's last step
+        self.momentum = 1  # Nesterov's count
+
+    def _theta(self, duals: _Duals, G: Array) -> Array:
+        """Return the theta that goes with some values of the duals, but for the anchor."""
+        data = self.loss.data
+        theta = np.zeros((data.M, self.K), order=data.layout)
+        _spread(data.dense, data.csr, duals.starts, duals.classes, G, self.rates, theta)
+        return theta
+
+    def square(self, duals: _Duals) -> float:
+        theta = self._theta(duals, duals.G)
+        return _square_change(theta, 0 * theta, self.rates)
+
+    def climb(self, point: _Point, pairs: int, enough: float) -> _Point:
+        objects = self.choose(point, np.ones(self.worth.size, bool))
+        duals = self.duals
+        theta = self._theta(duals, duals.G)
+        before = self._theta(duals, duals.previous)
+        theta[self.lowered] += self.anchor
+        before[self.lowered] += self.anchor
+        for pair in range(pairs):
+            worth = self.worth.copy()
+            stride = (self.momentum - 1) / (self.momentum + 2)
+            _extrapolate(duals.G, duals.previous, stride)
+            _extrapolate(theta.ravel("K"), before.ravel("K"), stride)
+            change = self._sweep(objects, theta) + self._sweep(objects, theta)
+            gain = (self.worth - worth).sum() - _square_change(theta, before, self.rates) / 2
+            self.momentum = self.momentum + 1 if gain > 0 else 1
+            settled = theta[self.lowered]
+            self.lag = self.added_share * settled - self.anchor
+            self.anchor += self.lag
+            theta[self.lowered] += self.lag
+            before[self.lowered] += self.lag
+            if pair == 0:
+                target = enough * change
+            if change <= target:
+                break
+        theta[self.lowered] = settled
+        return self.loss.at(np.ascontiguousarray(theta))._replace(duals=duals)
+
+    def _sweep(self, objects: Array, theta: Array) -> float:
+        loss = self.loss
+        self.sweeps += 1
+        rows = loss.data.dense, loss.data.csr, self.shuffle(objects), loss.weight, self.reach
+        return _sweep(*rows, self.rates, *loss.model.hinge, *self.duals, self.worth, theta)
+
+    def sweep_cost(self) -> float:
+        return self.duals.G.size * (2 * _SWEEP_COST * self.loss.data.row_cost + _ENTRY_COST)
+
+    def lower_bound(self, point: _Point) -> tuple[float, Array]:
+        bound, imbalance = super().lower_bound(point)
         # L still slopes along the heavy features. The penalty limits what that can gain, and so
         # does the size of the scores, as for the intercept.
         heavy = self.lowered[1:]
-        slopes = np.linalg.norm(self.residual[1:], axis=1) / self.rates[heavy]
+        slopes = np.linalg.norm(self.lag[1:], axis=1) / self.rates[heavy]
         reaches = (_FLAT_WIDTHS + self.loss.model.kappa) / np.sqrt(self.squares[heavy - 1])
-        bound -= slopes @ np.minimum(self.loss.rate * slopes / 2, reaches)
-        return float(bound) + point.penalty, np.bincount(duals.classes, duals.G, self.K)
+        return bound - slopes @ np.minimum(self.loss.rate * slopes / 2, reaches), imbalance
 
 
 def _ascend(ascent: _Ascent, point: _Point, tolerance: float) -> _Steps:
     """Run rounds of dual ascent, until the best point is near the lower bound."""
     best = point
-    enough = _EXHAUSTED
+    enough = ascent.exhausted
+    ascent.start_from(point)
     for index in count(1):
         point = ascent.climb(point, min(index, _MAX_PAIRS), enough)
         best = point if point.value <= best.value else best
@@ -2170,7 +2158,8 @@ def _ascend(ascent: _Ascent, point: _Point, tolerance: float) -> _Steps:
         ascent.digits = max(ascent.digits, math.log10((best.value + _TINY) / (abs(gap) + _TINY)))
         yield point, ascent.loss.is_near_least(best, gap, imbalance, tolerance)
         # The gap falls in step with the sweeps' changes.
-        enough = np.clip(_allowed(best, tolerance) / (2 * abs(gap) + _TINY), _EXHAUSTED, 1 / 2)
+        wanted = _allowed(best, tolerance) / (2 * abs(gap) + _TINY)
+        enough = min(max(wanted, ascent.exhausted), 1 / 2)
 
 
 @_kernel
@@ -2236,8 +2225,19 @@ def _extrapolate(now: Array, before: Array, stride: float) -> None:
 
 
 @_kernel
+def _square_change(now: Array, before: Array, rates: Array) -> float:
+    total = 0.0
+    for j in range(len(now)):
+        change = 0.0
+        for k in range(now.shape[1]):
+            change += (now[j, k] - before[j, k]) * (now[j, k] + before[j, k])
+        total += change / rates[j]
+    return total
+
+
+@_kernel
 def _read(
-    dense: Array | None, csr: Arrays | None, row: int, classes: Array, state: Array, scores: Array
+    dense: Array | None, csr: Arrays | None, row: int, classes: Array, theta: Array, scores: Array
 ) -> None:
     """Compute an object's scores for some classes."""
     for c in range(len(classes)):
@@ -2245,99 +2245,98 @@ def _read(
         score = 0.0
         if dense is not None:
             for j in range(dense.shape[1]):
-                score += dense[row, j] * state[j, k]
+                score += dense[row, j] * theta[j, k]
         if csr is not None:
             starts, columns, values = csr
-            score = state[0, k]
+            score = theta[0, k]
             for entry in range(starts[row], starts[row + 1]):
-                score += values[entry] * state[columns[entry] + np.uint64(1), k]
+                score += values[entry] * theta[columns[entry] + np.uint64(1), k]
         scores[c] = score
 
 
 @_kernel
 def _write(
     dense: Array | None, csr: Arrays | None, row: int, classes: Array, changes: Array,
-    rates: Array, state: Array,
+    rates: Array, theta: Array,
 ) -> None:  # fmt: skip
-    """Move the state with the changes in an object's G for some classes."""
+    """Move theta with the changes in an object's G for some classes."""
     for c in range(len(classes)):
         k, change = classes[c], changes[c]
         if change == 0:
             continue
         if dense is not None:
             for j in range(dense.shape[1]):
-                state[j, k] -= change * rates[j] * dense[row, j]
+                theta[j, k] -= change * rates[j] * dense[row, j]
         if csr is not None:
             starts, columns, values = csr
-            state[0, k] -= change * rates[0]
+            theta[0, k] -= change * rates[0]
             for entry in range(starts[row], starts[row + 1]):
                 j = columns[entry] + np.uint64(1)
-                state[j, k] -= change * rates[j] * values[entry]
+                theta[j, k] -= change * rates[j] * values[entry]
 
 
 @_kernel
 def _spread(
-    dense: Array | None, csr: Arrays | None, rows: Array, places: Array, objects: Array,
-    starts: Array, classes: Array, G: Array, rates: Array, state: Array,
+    dense: Array | None, csr: Arrays | None, starts: Array, classes: Array, G: Array,
+    rates: Array, theta: Array,
 ) -> None:  # fmt: skip
-    """Move the state with the whole of some objects' G."""
-    for visit in range(len(rows)):
-        i = objects[places[visit]]
+    """Move theta with the whole of G."""
+    for i in range(len(starts) - 1):
         entries = slice(starts[i], starts[i + 1])
-        _write(dense, csr, rows[visit], classes[entries], G[entries], rates, state)
+        _write(dense, csr, i, classes[entries], G[entries], rates, theta)
 
 
 @_kernel
 def _sweep(
-    dense: Array | None, csr: Arrays | None, rows: Array, places: Array, scored: bool,
-    objects: Array, weight: Array, reaches: Array, rates: Array, p: float | None, kappa: float,
+    dense: Array | None, csr: Arrays | None, objects: Array, weight: Array, reach: Array,
+    rates: Array, p: float | None, kappa: float,
     starts: Array, all_classes: Array, all_G: Array, _: Array, all_depths: Array,
-    worth: Array, state: Array,
+    worth: Array, theta: Array,
 ) -> float:  # fmt: skip
-    """Settle some objects in turn, and move the state with them. Return the size of the changes."""
-    K = state.shape[1]
-    scores = np.empty(K)
-    free = np.empty(K)
-    changes = np.empty(K)
-    gives = np.empty(K)
-    moves = np.empty(K)
+    """Settle some objects in turn, and move theta with them. Return the size of the changes."""
+    K = theta.shape[1]
+    scores, changes = np.empty(K), np.empty(K)
+    gives, moves = np.empty(K), np.empty(K)
     total = 0.0
-    for visit in range(len(rows)):
-        row, place = rows[visit], places[visit]
-        i = objects[place]
-        first, last = starts[i], starts[i + 1]
-        classes, G = all_classes[first:last], all_G[first:last]
-        reach = reaches[i]
-        if dense is not None and scored:
-            reach = rates[0] + rates[1] * max(0.0, dense[row, 1 + place])
-            for c in range(len(classes)):
-                scores[c] = state[0, classes[c]] + state[1 + place, classes[c]]
-        else:
-            _read(dense, csr, row, classes, state, scores)
+    for i in objects:
+        entries = slice(starts[i], starts[i + 1])
+        classes, G, depths = all_classes[entries], all_G[entries], all_depths[entries]
+        _read(dense, csr, i, classes, theta, scores)
+        worth[i] = _settle(scores, G, depths, weight[i], reach[i], p, kappa, changes, gives, moves)
         for c in range(len(G)):
-            free[c] = 1 - scores[0] + scores[c] + reach * (G[c] - G[0])
-            changes[c] = -G[c]
-        if p is None or len(G) == 2:
-            worth[i] = _settle_sum(free, G, weight[i], reach, kappa)
-            all_depths[first + 1] = free[1] - 2 * reach * G[1]
-        elif p is not None:
-            depths = all_depths[first:last]
-            worth[i] = _settle_norm(free, G, weight[i], reach, p, kappa, depths, gives, moves)
-        for c in range(len(G)):
-            changes[c] += G[c]
-            total += reach * changes[c] ** 2
-        _write(dense, csr, row, classes, changes, rates, state)
+            total += reach[i] * changes[c] ** 2
+        _write(dense, csr, i, classes, changes, rates, theta)
     return total
+
+
+@partial(_kernel, inline="always")
+def _settle(
+    scores: Array, G: Array, depths: Array, weight: float, reach: float,
+    p: float | None, kappa: float, changes: Array, gives: Array, moves: Array,
+) -> float:  # fmt: skip
+    """Give an object the duals that agree with the depths that they bring about.
+
+    Fill in the `changes` of G, and return the object's worth: sum(a (1 - depth)) plus its error.
+    `scores` is overwritten, and `gives` and `moves` are scratch for `_settle_norm`.
+    """
+    own = scores[0]
+    free = scores  # the depths without this object's pull, so depth = free - reach (a + sum(a))
+    for c in range(len(G)):
+        free[c] = 1 - own + scores[c] + reach * (G[c] - G[0])
+        changes[c] = -G[c]
+    if p is None or len(G) == 2:
+        worth = _settle_sum(free, G, weight, reach, kappa)
+        depths[1] = free[1] - 2 * reach * G[1]
+    elif p is not None:
+        worth = _settle_norm(free, G, weight, reach, p, kappa, depths, gives, moves)
+    for c in range(len(G)):
+        changes[c] += G[c]
+    return worth
 
 
 @_kernel
 def _settle_sum(free: Array, G: Array, weight: float, reach: float, kappa: float) -> float:
-    """Give an object the duals that agree with the depths that they bring about.
-
-    `free` holds the depths without this object's pull, so depth = free - reach (a + sum(a)).
-    For p = 1, or for one margin, each a follows from the sum, which Newton's method finds.
-    Return the object's worth, which is sum(a (1 - depth)) plus its error.
-    """
+    """Do `_settle` for p = 1 or one margin. Each a follows from the sum, found by Newton steps."""
     softness = (kappa + 1) / weight
     response = 1 / (reach + softness)
     low, high = 0.0, weight * (len(G) - 1)
@@ -2369,7 +2368,7 @@ def _settle_norm(
     free: Array, G: Array, weight: float, reach: float, p: float, kappa: float,
     depths: Array, gives: Array, moves: Array,
 ) -> float:  # fmt: skip
-    """Do `_settle_sum` for p > 1, by Newton's method in the depths, from those of the last time.
+    """Do `_settle` for p > 1, by Newton's method in the depths, from those of the last time.
 
     The solution minimises the error plus a quadratic in the depths, and that `merit` must fall.
     """
@@ -2463,7 +2462,9 @@ _GROWTH = 1.0  # as many objects may join a working set as it has, times this
 _KERNEL_ROWS = 128  # the most rows to ask of the kernel at once
 _KERNEL_CELLS = 2**21  # and the most values
 _COLUMN_TILE = 1024  # objects whose scores stay in the processor's cache together
-_RANK_SAMPLE = 16  # one object in so many shows whether the kernel has a low rank
+_GREED = 3  # a sweep settles the objects that are off by this many times the mean
+_RELAXATION = 1.6  # and moves them this many times as far as would settle them
+_MAX_SCANS = 100  # of the working set, in one sweep
 _CHECKED_OBJECTS = 1500  # the most objects on which its symmetry and sign are checked
 _KERNEL_NOISE = 1e-6  # the share of the kernel's size that may be rounding, as in float32
 
@@ -2497,27 +2498,23 @@ def _kernel_objects(kernel: Kernel, task: _Task, cells: int, definite: bool) -> 
 class _KernelRows:
     """The rows of a kernel matrix, computed as needed.
 
-    One buffer holds whole rows from its start, and at its end the square that sweeps run on: the
-    working set's own rows and columns, centred, behind a column of ones for the intercept.
+    One buffer holds whole rows from its start, and at its end the squares that sweeps run on.
     """
 
     def __init__(self, kernel: Kernel, kept: Array, cells: int) -> None:
         self.kernel = kernel
         self.kept = kept
         self.n = n = kept.size
-        self.buffer = np.empty(min(cells, n * (2 * n + 1)))
+        self.buffer = np.empty(max(min(cells, 2 * n * n), _FIRST_OBJECTS**2))
         self.cache = self.buffer[: min(n, cells // n) * n].reshape(-1, n)
         self.slots = np.full(n, -1)  # each object's row in the cache
         self.queue = np.random.default_rng(0).permutation(n)  # the order of joining
-        self.objects = np.zeros(0, np.intp)  # the working set
-        self.square: Array | None = None
-        self.sample = np.sort(self.queue[:_FIRST_OBJECTS])
-        self._fetch(self.sample, len(self.cache))
-        self.means = self._combine(self.sample, np.ones((self.sample.size, 1)) / self.sample.size)[
-            0
-        ]
-        self.mean = self.means[self.sample].mean()
-        self.spread = max(0.0, self.block(self.sample, self.sample).diagonal().mean() - self.mean)
+        self.scored: Arrays = ()  # the last coefficients that were scored, and the result
+        sample = np.sort(self.queue[:_FIRST_OBJECTS])
+        self._fetch(sample, len(self.cache))
+        self.means = self._combine(sample, np.full((sample.size, 1), 1 / sample.size))[0]
+        self.mean = self.means[sample].mean()
+        self.spread = max(0.0, self.block(sample, sample).diagonal().mean() - self.mean)
 
     def _computed(self, rows: Array, columns: Array) -> Iterator[tuple[slice, Array]]:
         """Ask the kernel for a block, in tiles of rows."""
@@ -2544,13 +2541,12 @@ class _KernelRows:
         self.slots[missing] = free
 
     def block(self, rows: Array, columns: Array, out: Array | None = None) -> Array:
-        """Return a block of the matrix. With `out`, centre it and put it behind ones there."""
+        """Return a block of the matrix. With `out`, centre it and put it there."""
         row_means, column_means = np.zeros(rows.size), np.zeros(columns.size)
         if out is None:
             out = np.empty((rows.size, columns.size))
         else:
             row_means, column_means = self.means[rows] - self.mean, self.means[columns]
-            out[:, 0] = 1
         held = np.flatnonzero(self.slots[rows] >= 0)
         _gather(self.cache, self.slots[rows[held]], columns, held, row_means, column_means, out)
         missing = np.flatnonzero(self.slots[rows] < 0)
@@ -2571,12 +2567,25 @@ class _KernelRows:
 
     def scores(self, theta: Array) -> tuple[Array, float]:
         """Return the K x n scores, and the square of the norm of what theta[1:] stands for."""
-        objects = np.flatnonzero(theta[1:].any(axis=1))
-        C = theta[1 + objects]
-        scores = self._combine(objects, C)
-        square = float(np.einsum("ik,ki->", C, scores[:, objects]))
-        scores += (theta[0] - self.means[objects] @ C)[:, None]
-        return scores, max(0.0, square)
+        C = theta[1:]
+        added, products = C, 0.0
+        if self.scored and np.count_nonzero(C != self.scored[0]) < np.count_nonzero(C):
+            added, products = C - self.scored[0], self.scored[1]
+        objects = np.flatnonzero(added.any(axis=1))
+        self.scored = C, products + self._combine(objects, added[objects])
+        square = float(np.einsum("ik,ki->", *self.scored))
+        return self.scored[1] + (theta[0] - self.means @ C)[:, None], max(0.0, square)
+
+    def squares(self, objects: Array, groups: list[Array]) -> Array:
+        """Return the centred kernel matrices of some groups of `objects`, flat and end to end."""
+        ends = np.cumsum([group.size**2 for group in groups])
+        spare = self.buffer.size - ends[-1]
+        self._fetch(objects, min(len(self.cache), spare // self.n))
+        values = self.buffer[spare:]
+        for group, part in zip(groups, np.split(values, ends[:-1]), strict=True):
+            if group.size:
+                self.block(group, group, part.reshape(group.size, -1))
+        return values
 
     def seems_definite(self) -> bool:
         sample = np.sort(self.queue[:_CHECKED_OBJECTS])
@@ -2597,34 +2606,6 @@ class _KernelRows:
         L, order, rank, _ = lapack.dpstrf(matrix.T, noise, lower=True, overwrite_a=True)
         return np.tril(L[:, :rank])[np.argsort(order)], order[:rank] - 1
 
-    @cached_property
-    def rank(self) -> int:
-        sample = np.sort(self.queue[: min(1 + self.n // _RANK_SAMPLE, _CHECKED_OBJECTS)])
-        rank = self.factor(sample)[1].size
-        return rank if rank < sample.size else self.n
-
-    @property
-    def M(self) -> int:
-        """The length of a row in Newton's method."""
-        return 1 + min(self.objects.size, self.rank)
-
-    @property
-    def row_cost(self) -> int:
-        return self.objects.size + 1
-
-    @property
-    def gram_cost(self) -> int:
-        return self.M * (self.M + _GATHER_COST)
-
-    # What dual ascent asks, as `_Features` describes it. The state holds t and the working set's
-    # scores, and a sweep reads an object's reach from the square's diagonal.
-
-    def column_squares(self) -> Array:
-        return np.full(self.n, self.spread / self.n)
-
-    def row_squares(self, factors: Array) -> Array:
-        return np.zeros(self.n)
-
     def admit(self, Q: Array, members: Array) -> Array:
         """Let the working set grow by stages, since most objects will need no row."""
         waiting = (Q < 1).any(axis=0) & ~members
@@ -2633,36 +2614,175 @@ class _KernelRows:
         admitted[self.queue[waiting[self.queue]][:room]] = True
         return admitted
 
-    def blank_state(self, objects: Array, K: int) -> Array:
-        size = objects.size
-        if not np.array_equal(objects, self.objects):
-            self.objects = objects
-            spare = self.buffer.size - size * (size + 1)
-            self._fetch(objects, len(self.cache) if spare < 0 else min(self.n, spare // self.n))
-            self.square = None
-            if spare >= 0 and size:
-                self.square = self.block(objects, objects, self.buffer[spare:].reshape(size, -1))
-        return np.zeros((size + 1, K), order="F")
 
-    def visits(self, objects: Array, order: Array) -> Iterator[_Visits]:
-        if self.square is not None:
-            yield _Visits(self.square, None, order, order, scored=True)
-            return
-        for start in range(0, order.size, _KERNEL_ROWS):
-            places = order[start : start + _KERNEL_ROWS]
-            rows = self.block(objects[places], objects, np.empty((places.size, objects.size + 1)))
-            yield _Visits(rows, None, np.arange(places.size), places, scored=True)
+class _KernelAscent(_Ascent):
+    """Ascent on kernel rows. It keeps the working set's scores up to date.
 
-    def to_theta(self, state: Array, duals: _Duals, rate: float) -> Array:
-        theta = np.zeros((self.n + 1, state.shape[1]))
-        theta[0] = state[0]
-        theta[1 + np.repeat(np.arange(self.n), duals.sizes), duals.classes] = -rate * duals.G
+    So looking at an object costs nothing beside settling it, and sweeps are greedy: they settle
+    only the objects that are far off. That gains more than momentum does.
+
+    A class's scores depend only on the entries of that class. So each class has its own square
+    of the kernel matrix, unless a single one for all of them is smaller.
+    """
+
+    exhausted = 1e-4
+
+    def __init__(self, loss: _Loss, start: _Point) -> None:
+        super().__init__(loss, start, loss.rate * loss.data.spread)
+        self.anchor = start.theta[0]
+
+    def _theta(self, duals: _Duals, t: Array | float = 0.0) -> Array:
+        theta = np.zeros((self.worth.size + 1, self.K))
+        theta[0] = t
+        theta[1 + duals.owners, duals.classes] = -self.loss.rate * duals.G
         return theta
 
-    def square_change(self, state: Array, before: Array, duals: _Duals, rates: Array) -> float:
-        entries = np.repeat(np.arange(1, len(state)), duals.sizes[self.objects]), duals.classes
-        change = np.einsum("e,e->", duals.previous - duals.G, state[entries] + before[entries])
-        return float(change + (state[0] - before[0]) @ (state[0] + before[0]) / rates[0])
+    def square(self, duals: _Duals) -> float:
+        return self.loss.data.scores(self._theta(duals))[1] / self.loss.rate
+
+    def _members(self, objects: Array) -> tuple[Array, Array]:
+        """Mark the objects in each class's square, and return those that are to be swept.
+
+        If the squares would not fit in the cache, a random share of the objects takes its turn.
+        """
+        duals, room = self.duals, self.loss.data.buffer.size
+        members = np.zeros((self.K, self.worth.size), bool)
+        members[duals.classes, duals.owners] = True
+        while True:
+            apart = np.square(members.sum(axis=1)).sum()
+            if min(apart, objects.size**2) <= room:
+                return members if apart < objects.size**2 else members.any(axis=0)[None], objects
+            fitting = int(objects.size * math.sqrt(room / min(apart, objects.size**2)))
+            objects, waiting = np.split(self.shuffle(objects), [fitting])
+            members[:, waiting] = False
+
+    def climb(self, point: _Point, pairs: int, enough: float) -> _Point:
+        loss, rows = self.loss, self.loss.data
+        working_set = self.choose(point, rows.admit(point.Q, self.duals.sizes > 0))
+        members, objects = self._members(working_set)
+        duals = self.duals
+        values = rows.squares(objects, [np.flatnonzero(marks) for marks in members])
+
+        # Class k's square starts at values[firsts[k]], and its scores at scores[bounds[k]].
+        sizes = members.sum(axis=1)
+        firsts = np.resize(np.cumsum(sizes**2) - sizes**2, self.K)
+        bounds = np.append(0, np.cumsum(np.resize(sizes, self.K)))
+        members = np.broadcast_to(members, (self.K, rows.n))
+        slots = members.cumsum().reshape(members.shape)[duals.classes, duals.owners] - 1
+        imbalance = np.bincount(duals.classes, duals.G, self.K)
+        centring = np.outer(loss.rate * imbalance, rows.means - rows.mean)
+        scores = (rows.scores(self._theta(duals))[0] + centring)[members]
+
+        rates = loss.rate, self.intercept_rate
+        fixed = loss.weight, *rates, *loss.model.hinge, *duals, values, firsts, bounds, slots
+        t = self.anchor - self.intercept_rate * imbalance
+        target = 0.0
+        for sweep in range(2 * pairs):
+            self.sweeps += 1
+            order = self.shuffle(objects.size)
+            change = _sweep_greedily(objects, order, *fixed, target, self.worth, scores, t)
+            settled = t
+            t, self.anchor = 2 * t - self.anchor, t
+            if change <= target:
+                break
+            target = enough * change if sweep == 0 else target
+        duals.previous[:] = 0  # without momentum, only G says which entries are in use
+        return loss.at(self._theta(duals, settled))._replace(duals=duals)
+
+    def sweep_cost(self) -> float:
+        entries = np.bincount(self.duals.classes)
+        return _SWEEP_COST * float(entries @ entries) + _MAX_SCANS * _MARGIN_COST * entries.sum()
+
+
+@_kernel
+def _sweep_greedily(
+    objects: Array, shuffle: Array, weight: Array, rate: float, intercept_rate: float,
+    p: float | None, kappa: float,
+    starts: Array, classes: Array, G: Array, _: Array, depths: Array,
+    values: Array, firsts: Array, bounds: Array, slots: Array,
+    target: float, worth: Array, scores: Array, t: Array,
+) -> float:  # fmt: skip
+    """Scan the objects and settle those far off, until as many are settled as there are objects.
+
+    Stop sooner if they are off by less than `target` in all. Return that total for the first scan.
+    """
+    K, width = len(t), kappa + 1
+    own_scores, changes = np.empty(K), np.empty(K)
+    gives, moves = np.empty(K), np.empty(K)
+    reaches = np.empty(len(objects))
+    for place, i in enumerate(objects):
+        k, slot = classes[starts[i]], slots[starts[i]]
+        diagonal = values[firsts[k] + (slot - bounds[k]) * (bounds[k + 1] - bounds[k] + 1)]
+        reaches[place] = intercept_rate + rate * max(0.0, diagonal)
+    order = shuffle.copy()
+    threshold = math.inf
+    n_settled = 0
+    for scan in range(_MAX_SCANS):
+        total = largest = n_off = 0.0
+        for turn in range(len(order)):
+            place = order[turn]
+            order[turn] = shuffle[place]  # ascent in a fixed order is far slower
+            i, reach = objects[place], reaches[place]
+            first, last = starts[i], starts[i + 1]
+            softness = width / weight[i]
+            simple = p is None or last - first == 2
+
+            # How far are the depths from those that its duals stand for, as one step would go?
+            share = softness / (2 * reach + softness)
+            own = scores[slots[first]] + t[classes[first]]
+            off = 0.0
+            for e in range(first + 1, last):
+                held = softness * G[e] if simple else max(0.0, depths[e])
+                wanted = held + share * (1 - own + scores[slots[e]] + t[classes[e]] - held)
+                off += (min(max(wanted, 0.0), width if simple else math.inf) - held) ** 2
+            off /= share * softness
+            total += off
+            largest = max(largest, off)
+            n_off += off > 0
+            if not (off > threshold or (worth[i] == 0 and G[first] != 0)):  # or never yet settled
+                continue
+
+            n_settled += 1
+            for e in range(first, last):
+                own_scores[e - first] = scores[slots[e]] + t[classes[e]]
+            its_G, its_depths = G[first:last], depths[first:last]
+            worth[i] = _settle(
+                own_scores, its_G, its_depths, weight[i], reach, p, kappa, changes, gives, moves
+            )
+            if simple:
+                worth[i] = _overshoot(its_G, its_depths, changes, weight[i], softness)
+            for e in range(first, last):
+                k, change = classes[e], changes[e - first]
+                if change != 0:
+                    size = bounds[k + 1] - bounds[k]
+                    row = firsts[k] + (slots[e] - bounds[k]) * size
+                    _add(scores[bounds[k] :], -rate * change, values[row : row + size])
+                    t[k] -= intercept_rate * change
+        if scan == 0:
+            first_total = total
+        if not total > target or n_settled >= len(objects):
+            break
+        threshold = min(_GREED * total / n_off, largest / 2)
+    return first_total
+
+
+@_kernel
+def _overshoot(G: Array, depths: Array, changes: Array, weight: float, softness: float) -> float:
+    """Lengthen the step that `_settle_sum` took, within the bounds. Return the new worth."""
+    more = _RELAXATION - 1
+    for c in range(1, len(G)):
+        if changes[c] != 0:
+            more = min(more, (weight - G[c] if changes[c] > 0 else -G[c]) / changes[c])
+    worth = total = 0.0
+    for c in range(1, len(G)):
+        G[c] = min(max(G[c] + more * changes[c], 0.0), weight)
+        changes[c] *= 1 + more
+        depths[c] = softness * G[c] if G[c] < weight else depths[c]
+        total += G[c]
+        worth += G[c] - softness * G[c] ** 2 / 2
+    G[0] = -total
+    changes[0] *= 1 + more
+    return worth
 
 
 @_kernel
@@ -2670,10 +2790,10 @@ def _gather(
     source: Array, rows: Array, columns: Array, places: Array,
     row_means: Array, column_means: Array, out: Array,
 ) -> None:  # fmt: skip
-    """Copy a block of `source`, less its means, to some places among the last columns of `out`."""
+    """Copy a block of `source`, less its means, to some rows of `out`."""
     for r in range(len(rows)):
         row = source[rows[r]]
-        target = out[places[r], out.shape[1] - len(columns) :]
+        target = out[places[r]]
         mean = row_means[places[r]]
         for j in range(len(columns)):
             target[j] = (row[np.uintp(columns[j])] - column_means[j]) - mean
@@ -2796,8 +2916,13 @@ def _suits_newton(n: int, m: int, K: int) -> bool:
 def _should_hand_over(ascent: _Ascent) -> bool:
     """Tell whether ascent has cost, or is set to cost, more than Newton's method would."""
     loss, K, G = ascent.loss, ascent.K, ascent.duals.G
-    if isinstance(loss.data, _KernelRows) and loss.data.objects.size > _MAX_FACTOR:
-        return False
+    if isinstance(loss.data, _KernelRows):  # it would run on a factor of the working set
+        size = np.count_nonzero(ascent.duals.sizes)
+        if size > _MAX_FACTOR:
+            return False
+        factor = _Dense(np.broadcast_to(0.0, (size + 1, size + 1)))
+        factor.spread = loss.data.spread
+        loss = _Loss(factor, loss.y, loss.weight, loss.model)
     unknowns = loss.data.M * (K - 1)
     margins = int(np.count_nonzero(G > 0))
     costs = _newton_costs(loss, K, margins, min(1, _SAMPLE * unknowns / (margins + 1)))
@@ -2810,7 +2935,7 @@ def _should_hand_over(ascent: _Ascent) -> bool:
     if margins > _CROWDED * unknowns and loss.data.M <= _MAX_FACTOR:
         factoring = min(factoring, _SMOOTH_ITERATIONS * costs.iteration * unknowns / margins)
         sweeps = max(sweeps, _SWEEPS * math.sqrt(stiffness))
-    sweep = _SWEEP_OVERHEAD + G.size * (2 * _SWEEP_COST * loss.data.row_cost + _ENTRY_COST)
+    sweep = _SWEEP_OVERHEAD + ascent.sweep_cost()
     return sweeps * sweep > hardness * (factoring + _ITERATIONS * costs.iteration)
 
 
@@ -2827,7 +2952,7 @@ def _auto(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     if not kernel and _suits_newton(data.n, data.M - 1, K):
         yield from _newton(loss, start, tolerance)
         return
-    ascent = _Ascent(loss, start)
+    ascent = (_KernelAscent if kernel else _FeatureAscent)(loss, start)
     rounds = _ascend(ascent, start, tolerance)
     for point, converged in rounds:
         yield point, converged
