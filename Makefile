@@ -5,7 +5,8 @@ PYTHON38 ?= python3.8
 BIN := .venv/bin
 LOWEST ?= .venv/lowest
 PEERS := benchmarks/.peers
-PROPERTIES := $(addprefix tests/test_,majorization.py descent.py optimum.py crda_properties.py)
+PROPERTIES := $(patsubst %,tests/test_%.py,majorization descent optimum one_answer solver_parts \
+	kernel_solver crda_properties crda_lab)
 
 .PHONY: demo test lowest verify coverage lint bench gensvm
 

@@ -1342,16 +1342,20 @@ class _Loss:
     def resistance(self, point: _Point, flow: float) -> float:
         return _resistance(point.Q, self.y, self.weight, self.model.width, flow)
 
-    def is_near_least(self, point: _Point, gap: float, imbalance: Array, tolerance: float) -> bool:
+    def is_near_least(
+        self, point: _Point, gap: float, imbalance: Array, tolerance: float, reach: float = 0.0
+    ) -> bool:
         """Tell whether a duality gap puts L within `tolerance` (relative) of the least.
 
         The gap is a bound only if G sums to zero over the objects, and `imbalance` is that sum.
         Curved margins that link all classes can take it up, at a cost in its square. Without
         them the errors may be flat in t, and then that slope must not matter over a few widths.
+        Taking it up also moves W, by a typical object's `reach`, which is rate |x|^2 by default.
         """
         allowed = _allowed(point, tolerance)
         square = _dot(imbalance, imbalance)
-        gap = (math.sqrt(abs(gap)) + math.sqrt(self.rate * self.data.spread * square / 2)) ** 2
+        reach = reach or self.rate * self.data.spread
+        gap = (math.sqrt(abs(gap)) + math.sqrt(reach * square / 2)) ** 2
         if not gap <= allowed:
             return False
         flow = float(abs(imbalance).sum()) / 2
@@ -1967,6 +1971,7 @@ def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
 _NEAR = 0.05  # a margin below 1 plus this may join the working set
 _JOINING = 3  # how many of an object's margins may join in a round, besides as many as it has
 _MAX_PAIRS = 10  # pairs of sweeps in a round
+_EXHAUSTED = 1e-3  # a round ends when the sweeps' changes have fallen to this share
 _HEAVY = 10  # the most features whose rates are lowered
 _SHARE = 1.5  # over sqrt(n): their part, and the intercept's, in a typical object's reach
 _SETTLE_STEPS = 30
@@ -2002,8 +2007,6 @@ class _Ascent:
     penalty, but about an `anchor` that follows it: the method of multipliers.
     """
 
-    exhausted: float  # a round ends when the sweeps' changes have fallen to this share
-
     def __init__(self, loss: _Loss, start: _Point, typical_reach: float) -> None:
         self.loss = loss
         self.K = len(start.Q)
@@ -2022,12 +2025,16 @@ class _Ascent:
         """Return sum_j |theta_j|^2 / rate_j for the theta that some duals make."""
         raise NotImplementedError
 
-    def climb(self, point: _Point, pairs: int, enough: float) -> _Point:
-        """Choose a working set at `point`, and sweep it until the changes fall to `enough`."""
+    def climb(self, point: _Point, pairs: int, wanted: float) -> _Point:
+        """Choose a working set at `point`, and sweep it. The gap must still fall by `wanted`."""
         raise NotImplementedError
 
     def sweep_cost(self) -> float:
         raise NotImplementedError
+
+    def newton_sized(self) -> _Loss:
+        """Return a loss of the size that Newton's method would take on."""
+        return self.loss
 
     def start_from(self, start: _Point) -> None:
         """Take the duals that made `start`, or its derivatives, scaled down if that is better."""
@@ -2070,8 +2077,6 @@ class _FeatureAscent(_Ascent):
     A heavy feature, in a far larger unit than the rest, is treated as the intercept is.
     """
 
-    exhausted = 1e-3
-
     def __init__(self, loss: _Loss, start: _Point) -> None:
         self.squares = squares = loss.data.column_squares()
         light = np.sort(np.append(squares, 0))[::-1][min(_HEAVY, squares.size // 2) :]
@@ -2099,7 +2104,7 @@ class _FeatureAscent(_Ascent):
         theta = self._theta(duals, duals.G)
         return _square_change(theta, 0 * theta, self.rates)
 
-    def climb(self, point: _Point, pairs: int, enough: float) -> _Point:
+    def climb(self, point: _Point, pairs: int, wanted: float) -> _Point:
         objects = self.choose(point, np.ones(self.worth.size, bool))
         duals = self.duals
         theta = self._theta(duals, duals.G)
@@ -2120,7 +2125,7 @@ class _FeatureAscent(_Ascent):
             theta[self.lowered] += self.lag
             before[self.lowered] += self.lag
             if pair == 0:
-                target = enough * change
+                target = max(_EXHAUSTED, wanted / 2) * change
             if change <= target:
                 break
         theta[self.lowered] = settled
@@ -2148,18 +2153,20 @@ class _FeatureAscent(_Ascent):
 def _ascend(ascent: _Ascent, point: _Point, tolerance: float) -> _Steps:
     """Run rounds of dual ascent, until the best point is near the lower bound."""
     best = point
-    enough = ascent.exhausted
+    wanted = 0.0
     ascent.start_from(point)
     for index in count(1):
-        point = ascent.climb(point, min(index, _MAX_PAIRS), enough)
+        point = ascent.climb(point, min(index, _MAX_PAIRS), wanted)
         best = point if point.value <= best.value else best
         bound, imbalance = ascent.lower_bound(point)
         gap = best.value - bound
         ascent.digits = max(ascent.digits, math.log10((best.value + _TINY) / (abs(gap) + _TINY)))
-        yield point, ascent.loss.is_near_least(best, gap, imbalance, tolerance)
+        yield (
+            point,
+            ascent.loss.is_near_least(best, gap, imbalance, tolerance, ascent.typical_reach),
+        )
         # The gap falls in step with the sweeps' changes.
-        wanted = _allowed(best, tolerance) / (2 * abs(gap) + _TINY)
-        enough = min(max(wanted, ascent.exhausted), 1 / 2)
+        wanted = min(1, _allowed(best, tolerance) / (abs(gap) + _TINY))
 
 
 @_kernel
@@ -2457,11 +2464,13 @@ def _newton_moves(
 #
 # With a kernel, W is a combination of the objects, and theta[1:] holds its n x K coefficients.
 
-_FIRST_OBJECTS = 64  # the size of the first working set, about which the kernel is centred
+_FIRST_OBJECTS = 128  # the size of the first working set, about which the kernel is centred
 _GROWTH = 1.0  # as many objects may join a working set as it has, times this
-_KERNEL_ROWS = 128  # the most rows to ask of the kernel at once
+_KERNEL_ROWS = 64  # the most rows to ask of the kernel at once
 _KERNEL_CELLS = 2**21  # and the most values
 _COLUMN_TILE = 1024  # objects whose scores stay in the processor's cache together
+_FIRST_DROP = 0.03  # the share to which a round lowers the changes; less as the gap closes
+_OVERDO = 20  # the last round lowers them this much further than it must, to spare another
 _GREED = 3  # a sweep settles the objects that are off by this many times the mean
 _RELAXATION = 1.6  # and moves them this many times as far as would settle them
 _MAX_SCANS = 100  # of the working set, in one sweep
@@ -2481,8 +2490,7 @@ def _kernel_objects(kernel: Kernel, task: _Task, cells: int, definite: bool) -> 
                 f"The kernel has negative eigenvalues, and then the limit is "
                 f"{MAX_INDEFINITE_OBJECTS:,} objects, not {kept.size:,}; choose another kernel"
             )
-        everyone = np.arange(kept.size)
-        matrix = rows.block(everyone, everyone)
+        matrix = rows.matrix(np.arange(kept.size))
         means = matrix.mean(axis=0)
         values, vectors = linalg.eigh(matrix, overwrite_a=True, driver="evd")
         positive = values > _ROUNDING * abs(values).max()
@@ -2514,11 +2522,12 @@ class _KernelRows:
         self._fetch(sample, len(self.cache))
         self.means = self._combine(sample, np.full((sample.size, 1), 1 / sample.size))[0]
         self.mean = self.means[sample].mean()
-        self.spread = max(0.0, self.block(sample, sample).diagonal().mean() - self.mean)
+        size = self.matrix(sample).diagonal().mean()
+        self.spread = max(size - self.mean, _ROUNDING * size) or 1.0
 
     def _computed(self, rows: Array, columns: Array) -> Iterator[tuple[slice, Array]]:
         """Ask the kernel for a block, in tiles of rows."""
-        size = max(1, min(_KERNEL_ROWS, _KERNEL_CELLS // columns.size))
+        size = max(1, min(_KERNEL_ROWS, _KERNEL_CELLS // (columns.size + 1)))
         for start in range(0, rows.size, size):
             tile = slice(start, start + size)
             values = _numbers("The kernel", self.kernel(self.kept[rows[tile]], self.kept[columns]))
@@ -2540,20 +2549,12 @@ class _KernelRows:
             self.cache[free[tile]] = values
         self.slots[missing] = free
 
-    def block(self, rows: Array, columns: Array, out: Array | None = None) -> Array:
-        """Return a block of the matrix. With `out`, centre it and put it there."""
-        row_means, column_means = np.zeros(rows.size), np.zeros(columns.size)
-        if out is None:
-            out = np.empty((rows.size, columns.size))
-        else:
-            row_means, column_means = self.means[rows] - self.mean, self.means[columns]
-        held = np.flatnonzero(self.slots[rows] >= 0)
-        _gather(self.cache, self.slots[rows[held]], columns, held, row_means, column_means, out)
-        missing = np.flatnonzero(self.slots[rows] < 0)
-        for tile, values in self._computed(rows[missing], columns):
-            every = map(np.arange, values.shape)
-            _gather(values, *every, missing[tile], row_means, column_means, out)
-        return out
+    def matrix(self, objects: Array) -> Array:
+        """Return some objects' kernel matrix."""
+        matrix = np.empty((objects.size, objects.size))
+        for tile, values in self._computed(objects, objects):
+            matrix[tile] = values
+        return matrix
 
     def _combine(self, objects: Array, C: Array) -> Array:
         """Return C' times some objects' rows."""
@@ -2576,20 +2577,30 @@ class _KernelRows:
         square = float(np.einsum("ik,ki->", *self.scored))
         return self.scored[1] + (theta[0] - self.means @ C)[:, None], max(0.0, square)
 
-    def squares(self, objects: Array, groups: list[Array]) -> Array:
-        """Return the centred kernel matrices of some groups of `objects`, flat and end to end."""
+    def squares(self, members: Array) -> Array:
+        """Return the kernel matrix of the objects that each row of `members` marks, end to end.
+
+        They are centred, and in units of `spread`. float32 halves the time to read them, and its
+        rounding only steers the sweeps: each round starts from exact scores.
+        """
+        groups = [np.flatnonzero(marks) for marks in members]
         ends = np.cumsum([group.size**2 for group in groups])
-        spare = self.buffer.size - ends[-1]
-        self._fetch(objects, min(len(self.cache), spare // self.n))
-        values = self.buffer[spare:]
-        for group, part in zip(groups, np.split(values, ends[:-1]), strict=True):
-            if group.size:
-                self.block(group, group, part.reshape(group.size, -1))
-        return values
+        spare = (2 * self.buffer.size - ends[-1]) // 2
+        self._fetch(np.flatnonzero(members.any(axis=0)), min(len(self.cache), spare // self.n))
+        squares = self.buffer[spare:].view(np.float32)[: ends[-1]]
+        for group, flat in zip(groups, np.split(squares, ends[:-1]), strict=True):
+            square = flat.reshape(group.size, group.size)
+            target = self.means[group] - self.mean / 2, self.spread, square
+            held = np.flatnonzero(self.slots[group] >= 0)
+            _gather(self.cache, self.slots[group[held]], group, held, *target)
+            missing = np.flatnonzero(self.slots[group] < 0)
+            for tile, values in self._computed(group[missing], group):
+                _gather(values, *map(np.arange, values.shape), missing[tile], *target)
+        return squares
 
     def seems_definite(self) -> bool:
         sample = np.sort(self.queue[:_CHECKED_OBJECTS])
-        matrix = self.block(sample, sample)
+        matrix = self.matrix(sample)
         noise = _KERNEL_NOISE * linalg.norm(matrix) + _TINY
         if abs(matrix - matrix.T).max() > noise:
             raise ValueError("The kernel matrix must be symmetric")
@@ -2601,7 +2612,7 @@ class _KernelRows:
 
         The pivots' features form a lower triangle.
         """
-        matrix = self.block(objects, objects)
+        matrix = self.matrix(objects)
         noise = np.finfo(float).eps * math.sqrt(objects.size) * matrix.diagonal().max()
         L, order, rank, _ = lapack.dpstrf(matrix.T, noise, lower=True, overwrite_a=True)
         return np.tril(L[:, :rank])[np.argsort(order)], order[:rank] - 1
@@ -2625,8 +2636,6 @@ class _KernelAscent(_Ascent):
     of the kernel matrix, unless a single one for all of them is smaller.
     """
 
-    exhausted = 1e-4
-
     def __init__(self, loss: _Loss, start: _Point) -> None:
         super().__init__(loss, start, loss.rate * loss.data.spread)
         self.anchor = start.theta[0]
@@ -2645,7 +2654,7 @@ class _KernelAscent(_Ascent):
 
         If the squares would not fit in the cache, a random share of the objects takes its turn.
         """
-        duals, room = self.duals, self.loss.data.buffer.size
+        duals, room = self.duals, 2 * self.loss.data.buffer.size
         members = np.zeros((self.K, self.worth.size), bool)
         members[duals.classes, duals.owners] = True
         while True:
@@ -2656,12 +2665,12 @@ class _KernelAscent(_Ascent):
             objects, waiting = np.split(self.shuffle(objects), [fitting])
             members[:, waiting] = False
 
-    def climb(self, point: _Point, pairs: int, enough: float) -> _Point:
+    def climb(self, point: _Point, pairs: int, wanted: float) -> _Point:
         loss, rows = self.loss, self.loss.data
         working_set = self.choose(point, rows.admit(point.Q, self.duals.sizes > 0))
         members, objects = self._members(working_set)
         duals = self.duals
-        values = rows.squares(objects, [np.flatnonzero(marks) for marks in members])
+        values = rows.squares(members)
 
         # Class k's square starts at values[firsts[k]], and its scores at scores[bounds[k]].
         sizes = members.sum(axis=1)
@@ -2673,9 +2682,10 @@ class _KernelAscent(_Ascent):
         centring = np.outer(loss.rate * imbalance, rows.means - rows.mean)
         scores = (rows.scores(self._theta(duals))[0] + centring)[members]
 
-        rates = loss.rate, self.intercept_rate
+        rates = loss.rate * rows.spread, self.intercept_rate
         fixed = loss.weight, *rates, *loss.model.hinge, *duals, values, firsts, bounds, slots
         t = self.anchor - self.intercept_rate * imbalance
+        enough = max(_FIRST_DROP / 10**self.digits, wanted / _OVERDO)
         target = 0.0
         for sweep in range(2 * pairs):
             self.sweeps += 1
@@ -2691,7 +2701,13 @@ class _KernelAscent(_Ascent):
 
     def sweep_cost(self) -> float:
         entries = np.bincount(self.duals.classes)
-        return _SWEEP_COST * float(entries @ entries) + _MAX_SCANS * _MARGIN_COST * entries.sum()
+        return _SWEEP_COST * float(entries @ entries) + _SCANS_COST * entries.sum()
+
+    def newton_sized(self) -> _Loss:
+        objects = self.duals.sizes.nonzero()[0]
+        factor = _Dense(np.broadcast_to(0.0, (objects.size, objects.size + 1)))  # takes no memory
+        factor.spread = self.loss.data.spread
+        return _Loss(factor, self.loss.y, self.loss.weight, self.loss.model)
 
 
 @_kernel
@@ -2730,16 +2746,18 @@ def _sweep_greedily(
             # How far are the depths from those that its duals stand for, as one step would go?
             share = softness / (2 * reach + softness)
             own = scores[slots[first]] + t[classes[first]]
-            off = 0.0
+            off = deepest = 0.0
             for e in range(first + 1, last):
                 held = softness * G[e] if simple else max(0.0, depths[e])
                 wanted = held + share * (1 - own + scores[slots[e]] + t[classes[e]] - held)
+                deepest = max(deepest, wanted)
                 off += (min(max(wanted, 0.0), width if simple else math.inf) - held) ** 2
             off /= share * softness
             total += off
             largest = max(largest, off)
             n_off += off > 0
-            if not (off > threshold or (worth[i] == 0 and G[first] != 0)):  # or never yet settled
+            stale = G[first] != 0 and (deepest == 0 or worth[i] == 0)  # due to leave, or unsettled
+            if not (off > threshold or stale):
                 continue
 
             n_settled += 1
@@ -2788,15 +2806,13 @@ def _overshoot(G: Array, depths: Array, changes: Array, weight: float, softness:
 @_kernel
 def _gather(
     source: Array, rows: Array, columns: Array, places: Array,
-    row_means: Array, column_means: Array, out: Array,
+    means: Array, unit: float, square: Array,
 ) -> None:  # fmt: skip
-    """Copy a block of `source`, less its means, to some rows of `out`."""
+    """Copy a block of `source`, centred and scaled, to some rows of `square`."""
     for r in range(len(rows)):
-        row = source[rows[r]]
-        target = out[places[r]]
-        mean = row_means[places[r]]
+        row, target, mean = source[rows[r]], square[places[r]], means[places[r]]
         for j in range(len(columns)):
-            target[j] = (row[np.uintp(columns[j])] - column_means[j]) - mean
+            target[j] = (row[np.uintp(columns[j])] - means[j] - mean) / unit
 
 
 @_kernel
@@ -2867,9 +2883,10 @@ _CHOLESKY_COST = 1 / 5  # times the order cubed
 _SCAN_COST = 4  # per object and pair of classes
 _WOODBURY_COST = 60  # per pair of curved margins, besides their products
 _SWEEP_COST = 6  # per multiplication in a sweep, which BLAS does not do
-_ENTRY_COST = 400  # settling one entry of the working set
 _FEW_UNKNOWNS = 400  # up to here Newton's method starts at once, if the data are `_TALL`
 _TALL, _VERY_TALL = 2, 100  # objects per feature
+_ENTRY_COST = 400  # settling one entry of the working set
+_SCANS_COST = 6000  # looking at it, in all the scans of a greedy sweep
 _SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
 _FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
 _CROWDED = 3  # curved margins per unknown that slow ascent, and smooth the loss for Newton's method
@@ -2915,14 +2932,9 @@ def _suits_newton(n: int, m: int, K: int) -> bool:
 
 def _should_hand_over(ascent: _Ascent) -> bool:
     """Tell whether ascent has cost, or is set to cost, more than Newton's method would."""
-    loss, K, G = ascent.loss, ascent.K, ascent.duals.G
-    if isinstance(loss.data, _KernelRows):  # it would run on a factor of the working set
-        size = np.count_nonzero(ascent.duals.sizes)
-        if size > _MAX_FACTOR:
-            return False
-        factor = _Dense(np.broadcast_to(0.0, (size + 1, size + 1)))
-        factor.spread = loss.data.spread
-        loss = _Loss(factor, loss.y, loss.weight, loss.model)
+    loss, K, G = ascent.newton_sized(), ascent.K, ascent.duals.G
+    if isinstance(ascent, _KernelAscent) and loss.data.n > _MAX_FACTOR:
+        return False
     unknowns = loss.data.M * (K - 1)
     margins = int(np.count_nonzero(G > 0))
     costs = _newton_costs(loss, K, margins, min(1, _SAMPLE * unknowns / (margins + 1)))

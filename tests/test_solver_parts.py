@@ -49,8 +49,11 @@ def test_newtons_method_alone_reaches_the_optimum(form, problem):
 @forms
 @given(st.data(), problems(lambdas=st.floats(0.01, 100), kappas=st.floats(-0.9, 5)))
 def test_dual_ascent_alone_reaches_the_optimum(form, data, problem):
-    """Ascent needs many sweeps if the problem is stiff, so the weights here are alike."""
-    problem = problem._replace(rho=np.minimum(np.ceil(problem.rho), 3))
+    """Ascent needs many sweeps if the problem is stiff, or if a class has no weight.
+
+    So the weights here are alike.
+    """
+    problem = problem._replace(rho=np.clip(np.ceil(problem.rho), 1, 3))
     with ascent_alone():
         fit = solve(problem._replace(X=form(problem.X)), seedV=data.draw(points(problem)))
     with newton_alone():
