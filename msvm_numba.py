@@ -988,7 +988,7 @@ def _linear_objects(X: Matrix, task: _Task, options: _Options) -> _Objects:
     kept = np.flatnonzero(task.weight)
     source = np.full(task.y.size, -1)
     source[kept] = np.arange(kept.size)
-    if not _suits_newton(*X.shape, task.classes.size):
+    if not _suits_newton(X.shape[0], X.shape[1], task.classes.size):
         # Repeated objects may share their duals in any way, which ascent is slow to settle.
         firsts, source[kept] = np.unique(_first_copies(X, task.y, kept), return_inverse=True)
         kept = firsts
@@ -2569,8 +2569,8 @@ class _KernelRows:
     def scores(self, theta: Array) -> tuple[Array, float]:
         """Return the K x n scores, and the square of the norm of what theta[1:] stands for."""
         C = theta[1:]
-        added, products = C, 0.0
-        if self.scored and np.count_nonzero(C != self.scored[0]) < np.count_nonzero(C):
+        added, products = C, np.zeros(C.T.shape)
+        if self.scored and np.count_nonzero(self.scored[0] != C) < np.count_nonzero(C):
             added, products = C - self.scored[0], self.scored[1]
         objects = np.flatnonzero(added.any(axis=1))
         self.scored = C, products + self._combine(objects, added[objects])
@@ -2660,7 +2660,8 @@ class _KernelAscent(_Ascent):
         while True:
             apart = np.square(members.sum(axis=1)).sum()
             if min(apart, objects.size**2) <= room:
-                return members if apart < objects.size**2 else members.any(axis=0)[None], objects
+                shared = np.max(members, axis=0, keepdims=True)
+                return members if apart < objects.size**2 else shared, objects
             fitting = int(objects.size * math.sqrt(room / min(apart, objects.size**2)))
             objects, waiting = np.split(self.shuffle(objects), [fitting])
             members[:, waiting] = False
