@@ -8,7 +8,7 @@ PEERS := benchmarks/.peers
 PROPERTIES := $(patsubst %,tests/test_%.py,majorization descent optimum one_answer solver_parts \
 	kernel_solver crda_properties crda_lab)
 
-.PHONY: demo test lowest verify coverage lint bench gensvm
+.PHONY: demo test lowest verify coverage lint bench bench-avx2 gensvm
 
 demo: .venv/.base
 	$(BIN)/python examples/demo.py
@@ -39,8 +39,12 @@ lint: .venv/.lint
 bench: .venv/.bench $(PEERS)/.data
 	$(BIN)/python -m benchmarks $(ONLY)
 
-# The authors' C library, a peer in the benchmarks, has no wheel for a later Python, and its
-# grid search fails with a later scikit-learn.
+# On a processor with AVX-512, this measures what one without it would do.
+bench-avx2:
+	OPENBLAS_CORETYPE=Haswell NUMBA_CPU_NAME=x86-64-v3 NUMBA_CPU_FEATURES= \
+		NPY_DISABLE_CPU_FEATURES="X86_V4 AVX512_ICL AVX512_SPR" $(MAKE) bench
+
+# The authors' C library, a peer in the benchmarks, has no wheel for a later Python.
 gensvm:
 	$(PYTHON38) -m venv $(PEERS)/gensvm
 	$(PEERS)/gensvm/bin/pip install --quiet gensvm==0.2.7 scikit-learn==0.23.2 numpy==1.23.5

@@ -7,15 +7,15 @@ from importlib.metadata import version
 
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import accuracy, crda, estimators, functions, genes, msvm, scaling
+from benchmarks import accuracy, crda, genes, kernels, msvm, scaling, searches
 
 BENCHMARKS = {
     run.__name__: run
     for run in (
-        *(msvm.linear_svc, msvm.gensvm, msvm.iteration, crda.search, functions.functions),
+        *(msvm.linear_svc, msvm.extremes, msvm.other_settings, msvm.gensvm),
+        *(kernels.kernels, kernels.kernel_search, kernels.large_kernel),
+        *(searches.default_search, searches.grid_search, crda.search),
         *(scaling.size, scaling.cores, scaling.startup),
-        *(estimators.overhead, estimators.grid_search, estimators.default_search),
-        estimators.kernels,
         *(accuracy.accuracy, accuracy.default_penalty, genes.genes, genes.units),
     )
 }
@@ -35,10 +35,7 @@ blas = {
     if pool["user_api"] == "blas"
 }
 print(f"Python {platform.python_version()}, {packages}, {', '.join(blas)}")
-warnings.filterwarnings(
-    "ignore", module="sklearn"
-)  # the peers' own, on iteration caps and rare classes
-warnings.filterwarnings("ignore", r".*max_iter=100\.")  # the fixed count of "im" iterations
+warnings.filterwarnings("ignore", module="sklearn")  # on iteration caps and rare classes
 with threadpool_limits(1):
     for name in names:
         BENCHMARKS[name]()

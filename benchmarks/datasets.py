@@ -20,10 +20,7 @@ Data = tuple[NDArray, NDArray]
 VECTORIZERS = {"counts": CountVectorizer, "tfidf": TfidfVectorizer}
 TABLES = ["iris", "wine", "digits", "vehicle", "satimage", "vowel", "marketing", "optdigits"]
 # Nothing was tuned on these.
-FRESH_TABLES = [
-    *("segment", "penbased", "spambase", "contraceptive"),
-    *("led7digit", "magic", "sonar", "phoneme"),
-]
+FRESH_TABLES = ["wdbc", "ionosphere", "pima", "titanic", "ring", "twonorm", "banana", "heart"]
 # (p, kappa, lambda_)
 SETTINGS = [(1.0, 0.5, 2.0**-3), (1.5, 0.0, 2.0**-8), (1.0, -0.9, 2.0**-14), (2.0, 5.0, 2.0**-16)]
 

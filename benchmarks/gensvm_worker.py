@@ -5,7 +5,7 @@ import sys
 from time import perf_counter
 
 import numpy as np
-from gensvm import GenSVM, GenSVMGridSearchCV
+from gensvm import GenSVM
 
 job = json.load(sys.stdin)
 X, y = np.array(job["X"]), np.array(job["y"])
@@ -19,15 +19,9 @@ def fit(iterations: int) -> dict:
     return {"seconds": seconds, "n_iter": int(model.n_iter_), "V": model.combined_coef_.tolist()}
 
 
-if "grid" in job:
-    search = GenSVMGridSearchCV(job["grid"], cv=5)
-    start = perf_counter()
-    search.fit(X, y)
-    result = {"seconds": perf_counter() - start, "score": float(search.best_score_)}
-else:
-    result = min((fit(job["iterations"]) for _ in range(3)), key=lambda run: run["seconds"])
-    if "cap" in job and result["n_iter"] >= job["iterations"]:
-        allowed = int(job["cap"] * result["n_iter"] / result["seconds"])
-        result = fit(allowed)
-        result["capped"] = result["n_iter"] >= allowed
+result = min((fit(job["iterations"]) for _ in range(3)), key=lambda run: run["seconds"])
+if result["n_iter"] >= job["iterations"]:
+    allowed = int(job["cap"] * result["n_iter"] / result["seconds"])
+    result = fit(allowed)
+    result["capped"] = result["n_iter"] >= allowed
 json.dump(result, sys.stdout)

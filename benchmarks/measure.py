@@ -1,11 +1,12 @@
 """Timing, memory and table printing."""
 
-import tracemalloc
 from collections.abc import Callable, Iterable
 from time import perf_counter
 from typing import Any
 
 import numpy as np
+
+from tests.memory import peak
 
 Call = Callable[[], Any]
 
@@ -27,21 +28,24 @@ def race(*calls: Call, budget: float = 0.4) -> list[float]:
     return best
 
 
-def peak(call: Call) -> int:
-    """Return the most bytes that a call holds at once in arrays and Python objects."""
-    tracemalloc.start()
-    call()
-    _, most = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return most
+def once(call: Call) -> tuple[float, Any]:
+    """Return the time of one call, and its result."""
+    start = perf_counter()
+    result = call()
+    return perf_counter() - start, result
 
 
 def megabytes(call: Call) -> str:
     return f"{peak(call) / 1e6:.1f} MB"
 
 
+def size(data: tuple[Any, Any]) -> str:
+    X, y = data
+    return f"{X.shape[0]:,} x {X.shape[1]:,}, {y.max() + 1}"
+
+
 def ms(seconds: float) -> str:
-    return f"{seconds * 1e3:,.{3 if seconds < 1e-3 else 1 if seconds < 1 else 0}f} ms"
+    return f"{seconds * 1e3:,.{1 if seconds < 0.1 else 0}f} ms"
 
 
 def times(ratio: float) -> str:

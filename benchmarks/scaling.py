@@ -12,9 +12,10 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from benchmarks.datasets import SETTINGS, Data, documents, gaussian
-from benchmarks.measure import Call, mean, megabytes, ms, peak, race, row, table, times
+from benchmarks.measure import Call, mean, megabytes, ms, race, row, table, times
 from benchmarks.msvm import fitter
 from crda_numba import crda
+from tests.memory import peak
 
 
 def msvm_calls(data: Data) -> list[Call]:
@@ -49,7 +50,7 @@ def size() -> None:
 
 def cores() -> None:
     table("Two cores beside one", "data", "one", "two", "ratio", "losses differ", "memory")
-    for n, m, K in (150_000, 40, 8), (1_000_000, 15, 4), (40_000, 600, 10):
+    for n, m, K in (150_000, 40, 8), (1_000_000, 15, 4), (10_000, 600, 10):
         data, seconds, losses = gaussian(n, m, K), [], []
         for count in 1, 2:
             with threadpool_limits(count):

@@ -10,8 +10,8 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import pairwise_kernels
 
-from benchmarks.measure import peak
 from msvm_crda_extras import MSVMClassifier, _kernels
+from tests.memory import peak
 from tests.strategies import blobs
 
 X, y = blobs(300, 4, 3)

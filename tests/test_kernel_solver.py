@@ -79,12 +79,18 @@ def test_raw_features_of_very_different_sizes_keep_their_signal():
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("megabytes", [1e-6, 0.05, 0.4, 1.0])
-def test_the_cache_changes_nothing(megabytes):
-    X, y = blobs(500, 4, 3, 1.5)
+@pytest.mark.parametrize("megabytes", [1e-6, 0.4, 1.0])
+@pytest.mark.parametrize(("K", "p"), [(3, 1), (3, 2), (12, 1), (12, 1.5)])
+def test_the_cache_changes_nothing(megabytes, K, p, monkeypatch):
+    monkeypatch.setattr(msvm_numba, "_should_hand_over", lambda _: False)
+    X, y = blobs(500, 4, K, 1.5)
     fit, roomy = (
-        msvm_kernel_path(blocks(rbf(X)), y, [1e-4], cache_size=size)[0] for size in (megabytes, 99)
+        msvm_kernel_path(blocks(rbf(X)), y, [1e-4], p=p, cache_size=size)[0]
+        for size in (megabytes, 99)
     )
+    explicit = np.linalg.cholesky(rbf(X) + 1e-13 * np.eye(500))
+    monkeypatch.undo()
+    assert fit.loss == same(msvm_fit(explicit, y, p=p, lambda_=1e-4).loss)
     assert fit.loss == same(roomy.loss)
     assert_allclose(fit.decision_function(rbf(X)), roomy.decision_function(rbf(X)), atol=1e-3)
 

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import optimize, sparse
 
-from benchmarks.measure import peak
 from msvm_numba import msvm_fit, msvm_path
 from tests import naive
+from tests.memory import peak
 from tests.strategies import Problem, blobs, lambdas, points, problems, same, seeds, solve, stacked
 
 

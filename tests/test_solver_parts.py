@@ -151,6 +151,21 @@ def test_the_mean_hessian_is_the_hessian_for_two_classes(form):
 
 
 @forms
+def test_a_class_block_undoes_a_move_of_that_class(form):
+    loss, _ = loss_of(Problem(*blobs(700, 4, 5), np.ones(700), 1.0, 0.5, 0.01), form)
+    rng, ridge = np.random.default_rng(1), np.r_[1e-12, np.full(4, 0.04)]
+    theta, move = theta_of(rng.normal(size=(5, 4))), np.outer(rng.normal(size=5), np.eye(5)[2])
+    here, ahead = loss.at(theta, slope=True), loss.at(theta + 1e-7 * move, slope=True)
+    step = msvm._factor_classes(loss, here, ridge)(ahead.gradient - here.gradient)
+    assert_allclose(step[:, 2] / 1e-7, move[:, 2], atol=1e-4)
+
+
+@pytest.mark.compiled
+def test_many_classes_that_overlap_take_few_iterations():
+    assert msvm.msvm_fit(*blobs(2500, 40, 60, 0.3), lambda_=1e-5, max_iter=45).converged
+
+
+@forms
 def test_a_share_of_the_objects_estimates_the_hessian(form):
     loss, _ = loss_of(Problem(*blobs(6000, 2, 3), np.ones(6000), 1.5, 0.5, 0.01), form)
     point, ridge = loss.at(theta_of(np.eye(3, 2)), slope=True), np.full(3, 0.1)

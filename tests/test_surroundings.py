@@ -111,6 +111,33 @@ msvm_numba.msvm_fit(X, y, lambda_=1e-9, kappa=-0.99, epsilon=0, solver="im", ver
     assert "KeyboardInterrupt" in process.communicate(timeout=20)[0]
 
 
+def test_ctrl_c_ends_a_large_kernel_fit():
+    code = """
+import signal
+from msvm_crda_extras import MSVMClassifier
+from tests.strategies import blobs
+signal.signal(signal.SIGINT, signal.default_int_handler)
+MSVMClassifier(kernel="rbf", verbose=True, cache_size=100).fit(*blobs(100_000, 5, 3, 0.1))
+"""
+    process = start(code, PYTHONUNBUFFERED="1")
+    for _ in range(4):
+        process.stdout.readline()
+    process.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in process.communicate(timeout=20)[0]
+
+
+def test_a_fit_in_a_thread_that_outlives_the_main_one():
+    code = """
+import threading, msvm_numba
+from tests.strategies import blobs
+def fit():
+    threading.main_thread().join()
+    print(msvm_numba.msvm_fit(*blobs(200_000, 10), n_threads=2).converged)
+threading.Thread(target=fit).start()
+"""
+    assert finish(start(code)) == "True\n"
+
+
 def test_results_pickle_into_a_new_process(tmp_path):
     X, y = blobs()
     fit, result = msvm_numba.msvm_fit(X, y), crda_numba.crda(X.T, y)
