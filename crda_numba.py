@@ -1355,7 +1355,7 @@ class _ForgivingCache(FunctionCache):
                 self.flush()
 
 
-def _kernel(function: Callable[..., Any], **options: Any) -> Any:
+def _compiled(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function, and cache it on disk where that is possible."""
     # The cache is only good for the import name that wrote it, so file it under that name.
     function.__qualname__ = f"{__name__}.{function.__name__}"
@@ -1375,7 +1375,7 @@ def _kernel(function: Callable[..., Any], **options: Any) -> Any:
 _FASTMATH = False  # the order of the sums below is what keeps their digits
 
 
-@_kernel
+@_compiled
 def _row_lengths(B: Array, lengths: Array, sums: Array) -> None:
     """Add up the features' lengths by `SELECTORS`, each kind times a factor of its own.
 
@@ -1403,14 +1403,14 @@ def _row_lengths(B: Array, lengths: Array, sums: Array) -> None:
         norm2[j] = math.sqrt(norm2[j])
 
 
-@_kernel
+@_compiled
 def _copy_rows(B: Array, rows: Array, out: Array) -> None:
     for j in rows:
         for g in range(B.shape[1]):
             out[j, g] = B[j, g]
 
 
-@_kernel
+@_compiled
 def _level_ties(scores: Array) -> None:
     """Raise the scores that tie with a sample's best to that one, so that the first class wins."""
     n, G = scores.shape
@@ -1422,7 +1422,7 @@ def _level_ties(scores: Array) -> None:
             scores[i, g] = best if best - scores[i, g] < _SCORE_TIE else scores[i, g]
 
 
-@_kernel
+@_compiled
 def _class_sums(rows: Array, y: Array, sums: Array) -> None:
     for i in range(len(rows)):
         row, total = rows[i], sums[y[i]]
@@ -1430,7 +1430,7 @@ def _class_sums(rows: Array, y: Array, sums: Array) -> None:
             total[j] += row[j]
 
 
-@_kernel
+@_compiled
 def _add_by_class(rows: Array, y: Array, shifts: Array) -> None:
     for i in range(len(rows)):
         row, shift = rows[i], shifts[y[i]]
@@ -1438,7 +1438,7 @@ def _add_by_class(rows: Array, y: Array, shifts: Array) -> None:
             row[j] += shift[j]
 
 
-@_kernel
+@_compiled
 def _drifted_residuals(
     Y: Array, rows: Array, features: Array, y: Array, drift: Array, R: Array
 ) -> None:
@@ -1448,7 +1448,7 @@ def _drifted_residuals(
             R[i, k] = residual[features[k]] - shift[k]
 
 
-@_kernel
+@_compiled
 def _split_means(
     Y: Array, start: int, y: Array, counts: Array, within: Array, between: Array
 ) -> None:
@@ -1489,14 +1489,14 @@ def _split_means(
             between[j] += counts[g] * mean[j] * mean[j]
 
 
-@_kernel
+@_compiled
 def _add(A: Array, B: Array, out: Array) -> None:
     for k in range(len(A)):
         for j in range(A.shape[1]):
             out[k, j] = A[k, j] + B[k, j]
 
 
-@_kernel
+@_compiled
 def _add_kurtoses(
     Y: Array, start: int, stop: int, bounds: Array, about_mean: bool, g2: Array
 ) -> None:
@@ -1546,7 +1546,7 @@ def _add_kurtoses(
             g2[f, j] += count * fourth / squared - 3 if squared > 0 else 0.0
 
 
-@_kernel
+@_compiled
 def _by_feature(B: Array, means: Array, origin: Array, terms: Array) -> None:
     """Lay out what each feature adds to the scores, x * terms[j, g, 0] - terms[j, g, 1]."""
     for j in range(len(terms)):
@@ -1555,7 +1555,7 @@ def _by_feature(B: Array, means: Array, origin: Array, terms: Array) -> None:
             terms[j, g, 1] = B[g, j] * ((means[g, j] + origin[j]) / 2)
 
 
-@_kernel
+@_compiled
 def _restore(Y: Array, first: int, means: Array, x: Array) -> None:
     """Add the rows `means` of Y to the residuals from row `first` on, into the columns of x."""
     for start in range(0, len(x), _TRANSPOSED_AT_ONCE):
@@ -1566,7 +1566,7 @@ def _restore(Y: Array, first: int, means: Array, x: Array) -> None:
                 x[j, i] = Y[residual, j] + Y[mean, j]
 
 
-@_kernel
+@_compiled
 def _score_cells(
     x: Array,
     first: int,
@@ -1621,7 +1621,7 @@ def _score_cells(
                     scores[row, column, slot, classes[g]] = running[g, sampled[slot] - first]
 
 
-@_kernel
+@_compiled
 def _first_of_the_best(scores: Array, classes: Array, top: Array, labels: Array) -> None:
     """Label the first ``len(top)`` columns of `scores`. Ties go as in `_level_ties`."""
     samples = range(len(top))
@@ -1639,7 +1639,7 @@ def _first_of_the_best(scores: Array, classes: Array, top: Array, labels: Array)
             labels[i] = min(labels[i], candidate)
 
 
-@_kernel
+@_compiled
 def _fold_rates(labels: Array, y: Array, bounds: Array, rates: Array) -> None:
     """Fill `rates`, folds x values of K x selectors, with the shares of wrong `labels`."""
     for fold, row, column in np.ndindex(rates.shape):
@@ -1651,7 +1651,7 @@ def _fold_rates(labels: Array, y: Array, bounds: Array, rates: Array) -> None:
         rates[fold, row, column] = wrong / len(truth)
 
 
-@_kernel
+@_compiled
 def _sharpness(
     scores: Array, offsets: Array, y: Array, weights: Array, doubt: float, losses: Array
 ) -> float:
@@ -1692,7 +1692,7 @@ def _sharpness(
     return beta
 
 
-@_kernel
+@_compiled
 def _log_losses(
     scores: Array, offsets: Array, y: Array, weights: Array, beta: float, losses: Array
 ) -> tuple[float, float]:

@@ -13,8 +13,9 @@ where h is the Huber hinge.
 >>> fit.predict([[0, 0.5], [2, 6]]).tolist()
 ['a', 'c']
 
-You can stop reading after the section "The paper's method". The rest reaches the same minimum
-faster, by Newton's method where its system is small, and by dual ascent elsewhere.
+You can stop reading after the section "The paper's method". The next two run it, on centred data.
+The rest reaches the same minimum faster, by Newton's method where its system is small, and by
+dual ascent elsewhere. To change the penalty, see `_penalty`.
 
     In the paper   Here      Shape        Meaning
     Z              Z         n x (m+1)    [1 X]
@@ -27,6 +28,15 @@ faster, by Newton's method where its system is small, and by dual ascent elsewhe
     kappa + 1      width                  the length of the hinge's curved part
                    G         K x n        the errors' derivatives in the scores
     A, B           A, B      n; n x (K-1) the majorizer's coefficients
+    epsilon_i      simple    n            whether an object has at most one error
+
+The fast solvers have a few words of their own.
+
+    curved     a margin at which the loss has curvature; for p = 1, one between -kappa and 1
+    rate       1 / (4 lambda_): at the optimum, theta[1:] = -rate X' G'
+    reach      rate |x|^2: how far a change of 1 in an object's G moves its own scores
+    softness   width / weight: how far a curved margin must deepen to raise its G by 1
+    worth      an object's part in the dual objective
 
 G. J. J. van den Burg and P. J. F. Groenen, "GenSVM: A Generalized Multiclass
 Support Vector Machine", Journal of Machine Learning Research 17 (2016).
@@ -124,7 +134,8 @@ class MSVMFit:
     history : ndarray, (n_iter + 1,)
         The loss at the start and after each iteration. It never rises.
     support : ndarray of bool, (n,)
-        Marks the objects with a positive weight and a margin below 1.
+        Marks the objects that the fit rests on: they have weight, and a margin below 1 or, if
+        there are next to no errors, at 1.
     feature_names : ndarray or None
         The columns of a training DataFrame.
     """
@@ -185,12 +196,15 @@ def msvm_fit(
     lambda_ : float
         Above 0. The penalty on ``|W|^2``.
     epsilon : float
-        With "auto", the loss ends within ``30 * epsilon`` (relative) of the least.
+        With "auto", the loss ends within ``30 * epsilon`` (relative) of the least. Rounding sets
+        a floor to that: 1e-12, or 4e-9 with a kernel or if there are next to no errors.
         "im" stops when an iteration lowers the loss by less than this fraction.
     seedV : array_like, (m+1, K-1), optional
         The start ``[t; W]``. Zero by default.
     solver : {"auto", "im"}
         Newton's method or dual ascent, or else the paper's far slower iterative majorization.
+        If several intercepts are best, "auto" takes the one that maps the weighted mean object
+        nearest to the simplex's centre. "im" ends where the original does.
     max_iter : int, optional
         Stop with a RuntimeWarning after this many iterations (see `MAX_ITER`).
     n_threads : int, optional
@@ -202,6 +216,7 @@ def msvm_fit(
     -------
     MSVMFit
     """
+    # The paths take these keywords too, and `_path_options` must know each of them.
     options = _options(p, kappa, epsilon, solver, max_iter, n_threads, verbose)
     return _fit(*_read_fit(X, y, rho, [lambda_], seedV, options), options)[0]
 
@@ -412,7 +427,7 @@ class _ForgivingCache(FunctionCache):
                 self.flush()
 
 
-def _kernel(function: Callable[..., Any], **options: Any) -> Any:
+def _compiled(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function, and cache it on disk where that is possible."""
     # The cache is only good for the import name that wrote it, so file it under that name.
     function.__qualname__ = f"{__name__}.{function.__name__}"
@@ -428,8 +443,8 @@ def _kernel(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def njit_cached(function: Callable[..., Any]) -> Any:
-    """Compile a function as this module's kernels are, for code that builds on it."""
-    return _kernel(function)
+    """Compile a function as this module's own are, for code that builds on it."""
+    return _compiled(function)
 
 
 # ---- The paper's method --------------------------------------------------------------------------
@@ -449,7 +464,7 @@ class _Model(NamedTuple):
 
     @property
     def hinge(self) -> tuple[float | None, float]:
-        """p and kappa for the kernels. For a p of None, which means 1, no powers are compiled."""
+        """p and kappa for compiled code. A p of None means 1, and then no powers are compiled."""
         return None if self.p == 1 else self.p, self.kappa
 
     @property
@@ -508,10 +523,10 @@ def huber_hinge(q: ArrayLike, kappa: float) -> Any:
     and ``1 - q - (kappa + 1) / 2`` below.
     """
     q = _numbers("q", q)
-    return _hinges(q.astype(float).ravel(), _shape(1.0, kappa)[1]).reshape(q.shape)[()]
+    return _hinges(q.astype(float).ravel(), _read_p_kappa(1.0, kappa)[1]).reshape(q.shape)[()]
 
 
-@_kernel
+@_compiled
 def _hinge(depth: float, kappa: float) -> tuple[float, float]:
     """Return h(q) and -h'(q), given the depth 1 - q, which keeps its digits near 0."""
     width = kappa + 1
@@ -520,7 +535,7 @@ def _hinge(depth: float, kappa: float) -> tuple[float, float]:
     return slope * (depth - inside / 2), slope
 
 
-@_kernel
+@_compiled
 def _hinges(q: Array, kappa: float) -> Array:
     h = np.empty(len(q))
     for i in range(len(q)):
@@ -528,7 +543,7 @@ def _hinges(q: Array, kappa: float) -> Array:
     return h
 
 
-@_kernel
+@_compiled
 def _raise(x: Array, exponent: float) -> None:
     """Overwrite x, which is at least 0, with x^exponent. A zero stays."""
     if exponent == 0.5:
@@ -548,11 +563,11 @@ def majorization_coefficients(q: ArrayLike, p: float, kappa: float) -> tuple[Any
     Each has the shape of `q`, a number or an array.
     """
     q = _numbers("q", q)
-    a, b, c = _quadratics(q.astype(float).ravel(), *_shape(p, kappa)).reshape(3, *q.shape)
+    a, b, c = _quadratics(q.astype(float).ravel(), *_read_p_kappa(p, kappa)).reshape(3, *q.shape)
     return a, b, c
 
 
-@_kernel
+@_compiled
 def _a(q: float, p: float, kappa: float) -> tuple[float, float]:
     """Return the coefficient a in two parts: a = factor * base^(p-2)."""
     linear = (1 - kappa) / 2 - q
@@ -563,7 +578,7 @@ def _a(q: float, p: float, kappa: float) -> tuple[float, float]:
     return p * p / 4, p * linear / (p - 2)
 
 
-@_kernel
+@_compiled
 def _quadratics(q: Array, p: float, kappa: float) -> Array:
     abc = np.empty((3, len(q)))
     for i in range(len(q)):
@@ -618,10 +633,15 @@ def _iterate(problem: _Problem, V: Array) -> _Iterate:
 
 
 def _penalty(model: _Model, V: Array) -> float:
+    """Return lambda_ |W|^2. The solvers and their coordinates all rely on this form.
+
+    So to penalise feature j by c_j, leave it as it is. In `_read_fit`, divide column j of X by
+    sqrt(c_j) and multiply the start's row by it. Then divide the fit's row of W by it.
+    """
     return model.lambda_ * float(np.einsum("jk,jk->", V[1:], V[1:]))
 
 
-@_kernel
+@_compiled
 def _to_margins(scores: Array, y: Array) -> None:
     """Overwrite K x n scores with margins. An object's own class gets 1, and so adds no error."""
     K, n = scores.shape
@@ -633,7 +653,7 @@ def _to_margins(scores: Array, y: Array) -> None:
             scores[k, i] = 1.0 if y[i] == k else own[i] - scores[k, i]
 
 
-@_kernel
+@_compiled
 def _errors(Q: Array, y: Array, weight: Array, p: float | None, kappa: float) -> Arrays:
     """Return G, and each object's scale and error.
 
@@ -784,7 +804,7 @@ class _Majorizer:
             warnings.warn("The majorizer lies below the loss", RuntimeWarning, stacklevel=3)
 
 
-@_kernel
+@_compiled
 def _A(Q: Array, y: Array, weight: Array, scale: Array, p: float | None, kappa: float) -> Arrays:
     """Return A, and the objects that are simple: with at most one error, their p may be 1."""
     K, n = Q.shape
@@ -824,6 +844,7 @@ def _majorize(problem: _Problem, now: _Iterate, epsilon: float, debug: bool) -> 
 # ---- The driver ----------------------------------------------------------------------------------
 
 _GAP_PER_EPSILON = 30  # "auto" ends within this many times epsilon of the least loss
+_LAST_SLACK = 4e-9  # the share by which rounding, as in a kernel, may lift a solver's last point
 
 _Steps = Iterator[tuple[Any, bool]]  # a solver's points, each with whether it has converged
 
@@ -876,7 +897,7 @@ def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[MSVMFit]:
             if options.solver == "auto":
                 duals = best.duals
                 best = _with_central_intercept(loss, best) if converged else best
-            if best is not start or first > history[-1]:
+            if best is not start or first > history[-1]:  # or else keep the start, unrounded
                 reduced = best.V
                 V = objects.space.restore(reduced)
             fits[lambda_] = MSVMFit(
@@ -900,7 +921,8 @@ def _follow(
     history = [first]
     for index, (point, converged) in enumerate(islice(steps, options.max_iter)):
         previous = history[-1]
-        if point.value <= previous * (1 + _ROUNDING):  # a gain lost in rounding still sharpens W
+        slack = _LAST_SLACK if converged else _ROUNDING  # a gain lost in rounding still sharpens W
+        if point.value <= previous * (1 + slack):
             best = point
         history.append(min(previous, point.value))
         if options.verbose:
@@ -919,10 +941,10 @@ def _follow(
 # ---- The data ------------------------------------------------------------------------------------
 #
 # The solvers see the objects as dense rows, sparse rows or kernel rows, and in coordinates of their
-# own. All of this rests on the penalty being the same in every direction, so to penalise features
-# unequally, rescale the columns of X before `_linear_objects` and the rows of W after the fit.
+# own. All of this rests on `_penalty` being the same in every direction.
 
 _CONDITION = 1e6  # per object: the condition number of X X' beyond which it has too few digits
+_USED_SHARE = 0.5  # empty columns are dropped if the others are fewer than this share
 _HARD_MARGIN = 1e-7  # errors below this share of L leave margins as close to 1, on either side
 _BLOCK_CELLS = 2**19  # the fewest numbers in a block of objects, the unit of work for a thread
 _BLOCK_RATIO = 4  # and the fewest for each number that the block returns
@@ -940,7 +962,7 @@ class _Space(NamedTuple):
 
     centre: Array
     basis: list[Matrix]
-    orthonormal: bool = True
+    is_kernel: bool = False  # then W has a row per object, and the basis is not orthonormal
 
     def reduce(self, V: Array) -> Array:
         """Return the V in these coordinates that maps the training objects alike."""
@@ -954,7 +976,7 @@ class _Space(NamedTuple):
 
     def dropped_penalty(self, model: _Model, V: Array) -> float:
         """Return the penalty on the part of W that maps no training object anywhere."""
-        if not (self.basis and self.orthonormal and V.any()):
+        if self.is_kernel or not (self.basis and V.any()):
             return 0.0
         return _penalty(model, V - self.restore(self.reduce(V)))
 
@@ -970,7 +992,7 @@ class _Objects(NamedTuple):
 
     def support(self, point: Any, V: Array) -> Array:
         """Mark the caller's objects that the solution rests on."""
-        if not self.space.orthonormal:
+        if self.space.is_kernel:
             return np.count_nonzero(V[1:], axis=1) > 0
         return np.append(_holders(point), False)[self.source]
 
@@ -982,12 +1004,17 @@ def _holders(point: Any) -> Array:
     return (point.Q < 1 + _HARD_MARGIN).sum(axis=0) > 1  # an object's own class has 1 too
 
 
+def _source(task: _Task, kept: Array) -> Array:
+    source = np.full(task.y.size, -1)
+    source[kept] = np.arange(kept.size)
+    return source
+
+
 def _linear_objects(X: Matrix, task: _Task, options: _Options) -> _Objects:
     if options.solver == "im":
         _check_im_size(X.shape[1])
     kept = np.flatnonzero(task.weight)
-    source = np.full(task.y.size, -1)
-    source[kept] = np.arange(kept.size)
+    source = _source(task, kept)
     if not _suits_newton(X.shape[0], X.shape[1], task.classes.size):
         # Repeated objects may share their duals in any way, which ascent is slow to settle.
         firsts, source[kept] = np.unique(_first_copies(X, task.y, kept), return_inverse=True)
@@ -1031,7 +1058,7 @@ def _features(X: Matrix, kept: Array) -> tuple["_Features", _Space]:
             centre[full] = X.mean(axis=0)[full]
             X = sparse.csr_array((X.data - centre[X.indices], X.indices, X.indptr), X.shape)
         used = np.flatnonzero(counts)
-        if 2 * used.size >= m:
+        if used.size >= _USED_SHARE * m:
             return _Sparse(X), _Space(centre, [])
         return _Sparse(X[:, used]), _Space(centre, [_selection(m, used)])
 
@@ -1072,7 +1099,7 @@ def _dense(matrix: Matrix) -> Array:
 
 
 class _Features:
-    """The rows z = [1 x] of n objects, of length M. Kernels take them as `dense` or as `csr`."""
+    """The rows z = [1 x] of n objects, of length M. Compiled code takes `dense` or `csr`."""
 
     n: int
     M: int
@@ -1140,7 +1167,7 @@ class _Sparse(_Features):
         self.X = X
         self.n = X.shape[0]
         self.M = X.shape[1] + 1
-        # Unsigned indices spare the kernels a test for negative ones.
+        # Unsigned indices spare compiled code a test for negative ones.
         self.csr = X.indptr.astype(np.uint64), X.indices.view(f"u{X.indices.itemsize}"), X.data
         self.row_cost = _SPARSE_COST * (X.nnz / self.n + 1)
         self.gram_cost = self.row_cost**2 / _SPARSE_COST
@@ -1165,7 +1192,7 @@ class _Sparse(_Features):
         return (self.X @ self.X.T).toarray(order="C")
 
 
-@_kernel
+@_compiled
 def _scores(dense: Array | None, csr: Arrays | None, start: int, stop: int, theta: Array) -> Array:
     """Return the K x n scores of a range of objects."""
     K = theta.shape[1]
@@ -1195,7 +1222,7 @@ def _scores(dense: Array | None, csr: Arrays | None, start: int, stop: int, thet
     return scores
 
 
-@_kernel
+@_compiled
 def _add_product(
     dense: Array | None, csr: Arrays | None, start: int, G: Array, total: Array
 ) -> None:
@@ -1217,7 +1244,7 @@ def _add_product(
                         W[columns[entry], k] += G[k, i] * values[entry]
 
 
-@_kernel
+@_compiled
 def _gram(
     dense: Array | None, csr: Arrays | None, M: int, rows: Array, weight: Array, tile: int
 ) -> Array:
@@ -1262,6 +1289,7 @@ _FLAT_TOLERANCE = 1e-6  # since that is an estimate, it is held to at least this
 _NOISY_ERRORS = 1e-4  # the slope of errors below this share of L is partly rounding
 _FIRM = 0.01  # a margin pins the intercept if it lies this share of the width inside the curve
 _PROJECTION_PASSES = 10_000
+_THREADED_BLOCKS = 3  # the fewest that are worth threads
 
 
 class _Point(NamedTuple):
@@ -1379,7 +1407,7 @@ def _dot(a: Array, b: Array) -> float:
 def _threads(data: Any, K: int, n_threads: int) -> Iterator[Any]:
     """Give a `map` that uses threads, unless they would only get in the way of BLAS's."""
     serial_blas = isinstance(data, _Features) and _MIN_TILE * data.row_cost * K <= _BLAS_SERIAL
-    threaded = n_threads > 1 and serial_blas and len(data.blocks(K)) > 2
+    threaded = n_threads > 1 and serial_blas and len(data.blocks(K)) >= _THREADED_BLOCKS
 
     def each(task: Callable[[Any], Any], blocks: list[Any]) -> Iterable[Any]:
         with suppress(RuntimeError):  # Python starts no tasks once the main thread has ended
@@ -1390,7 +1418,7 @@ def _threads(data: Any, K: int, n_threads: int) -> Iterator[Any]:
         yield each
 
 
-@_kernel
+@_compiled
 def _evaluate(
     dense: Array | None, csr: Arrays | None, y: Array, weight: Array, tile: int,
     p: float | None, kappa: float, theta: Array, slope: bool, margins: Array, start: int, stop: int,
@@ -1417,7 +1445,7 @@ def _evaluate(
     return total, curved, gradient
 
 
-@_kernel
+@_compiled
 def _bend(depth: float, derivative: float, p: float | None, kappa: float) -> float:
     """Return a margin's own curvature, given the error's derivative in its depth.
 
@@ -1430,7 +1458,7 @@ def _bend(depth: float, derivative: float, p: float | None, kappa: float) -> flo
     return derivative * factor / (depth if depth < width else depth - width / 2) if depth > 0 else 0
 
 
-@_kernel
+@_compiled
 def _probe(
     here: Array, there: Array, step: float, y: Array, weight: Array, p: float | None, kappa: float,
     start: int, stop: int,
@@ -1462,7 +1490,7 @@ def _probe(
     return total, slope, bend
 
 
-@_kernel
+@_compiled
 def _resistance(Q: Array, y: Array, weight: Array, width: float, flow: float) -> float:
     """Link all classes by margins that stay curved if their derivatives change by `flow`.
 
@@ -1504,7 +1532,7 @@ def _with_central_intercept(loss: _Loss, point: _Point) -> _Point:
     return moved if moved.value <= point.value * (1 + _RESOLVED) else point
 
 
-@_kernel
+@_compiled
 def _room(Q: Array, y: Array, p: float, width: float) -> Array:
     """Return how far t_k may rise against t_j, at [j, k], while the errors stay linear in t."""
     K, n = Q.shape
@@ -1523,7 +1551,7 @@ def _room(Q: Array, y: Array, p: float, width: float) -> Array:
     return room
 
 
-@_kernel
+@_compiled
 def _nearest_shift(wanted: Array, room: Array) -> Array:
     """Project onto the shifts with shift[k] - shift[j] <= room[j, k], by Hildreth's method."""
     shift = wanted.copy()
@@ -1552,20 +1580,25 @@ _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SHORT_PRICE = 0.4  # what such a step counts towards a new Hessian, in factorizations
 _INTERCEPT_STEP = 100  # the longest step for an intercept that meets no curvature
+_INTERCEPT_RATE = 100  # its most in Woodbury's identity, in reaches; more would cost digits
 _INTERCEPT_RIDGE = 1e-10  # times L: keeps its system regular where its slope is zero too
 _LIFTS = 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0  # of a diagonal, if rounding makes a matrix indefinite
 _STIFF = 1e12  # curvature over the penalty's, beyond which Woodbury's identity loses all digits
 _FLAT_SLOPE = 0.3  # a line search ends at this share of the first slope
 _MAX_PROBES = 60
 _LONGER, _SHORTER = 4, 8  # the factors by which a line search looks for a bracket
+_LONGEST = 10  # the most by which Newton's guess may lengthen a step there
 _FIRST_WIDTH = 1.01  # margins start at 0, which must lie on the curved part
 _WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width changes
 _FAR = 0.01  # a gain above this share of the errors shows that the optimum is far
 _SETTLED = 0.1  # a width is done with when the gain is this share of what widening hides
+_PROGRESS = 0.5  # an iteration is not idle if the gradient's square falls to this share
 _IDLE_HESSIAN, _IDLE_WIDTH = 2, 3  # the idle iterations after which these are renewed
 _IDLE_EXACT, _IDLE_ESTIMATED = 8, 200  # and after which the search ends, by the kind of Hessian
 _HARD_WIDTHS = 8  # the widths to try for a hard margin
 _HARD_TOLERANCE = 1e-10  # what float64 allows on those
+_HARD_SHARE = 0.25  # of the tolerance; the rest is for stretching
+_LEAST_MARGIN = 0.5  # the least that stretching brings up to 1
 _STRETCH_COST = 4e-9  # the share of L that stretching costs, if one margin is 20 times too deep
 
 _Descent = Generator[tuple[_Point, bool], None, _Point]  # `_Steps` that return their last point
@@ -1605,11 +1638,11 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         step, reached = _line_search(wide, point, direction, gain)
         gap = loss.rate * _dot(reached.gradient[1:], reached.gradient[1:]) / 2
         steepness = _dot(reached.gradient, reached.gradient)
-        if reached.value < point.value * (1 - _ROUNDING) or steepness < record / 2:
+        if reached.value < point.value * (1 - _ROUNDING) or steepness < _PROGRESS * record:
             idle = 0
         elif reached.curved <= point.curved:  # bringing a margin onto the curve is progress too
             idle += 1
-        record = steepness if steepness < record / 2 else record
+        record = steepness if steepness < _PROGRESS * record else record
         inverse.learn(step, direction, reached.gradient - point.gradient, idle)
         point = reached
 
@@ -1652,9 +1685,11 @@ def _hard_margin(loss: _Loss, point: _Point, tolerance: float) -> _Steps:
     for _ in range(_HARD_WIDTHS):
         width *= _WIDEN
         done = False
-        steps = _descend(loss.with_width(width), point, max(tolerance / 4, _HARD_TOLERANCE))
+        steps = _descend(
+            loss.with_width(width), point, max(_HARD_SHARE * tolerance, _HARD_TOLERANCE)
+        )
         for point, done in steps:
-            stretched = loss.at(point.theta / np.clip(point.Q.min(), 1 / 2, 1))
+            stretched = loss.at(point.theta / np.clip(point.Q.min(), _LEAST_MARGIN, 1))
             least = min(least, stretched, key=lambda point: point.value)
             yield least, False
             if done:
@@ -1687,7 +1722,7 @@ def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> t
         step = step - slope / bend if bend > 0 else math.inf
         if low == 0 and not 0 < step < high:  # Newton's guess has left the bracket
             step = high / _SHORTER
-        elif low > 0 and not low < step < min(high, _WIDEN * low):
+        elif low > 0 and not low < step < min(high, _LONGEST * low):
             step = _LONGER * low if high == math.inf else math.sqrt(low * high)
         errors, slope, bend = loss.between(point, full, step)
         value = errors + point.penalty + step * (penalty_slope + step * penalty_bend / 2)
@@ -1807,7 +1842,7 @@ def _scatter(rows: Array) -> Array:
     return turns - np.floor(turns)
 
 
-@_kernel
+@_compiled
 def _to_bends(Q: Array, G: Array, p: float | None, kappa: float) -> None:
     for k in range(len(Q)):
         for i in range(Q.shape[1]):
@@ -1815,7 +1850,10 @@ def _to_bends(Q: Array, G: Array, p: float | None, kappa: float) -> None:
 
 
 def _cholesky(build: Callable[[], Array]) -> Array:
-    """Return the lower Cholesky factor of a matrix, of which the upper triangle is read."""
+    """Return the lower Cholesky factor of a matrix, of which the upper triangle is read.
+
+    Only a matrix that has overflowed fails at every lift. The line search refuses its direction.
+    """
     for lift in _LIFTS:
         matrix = build()
         if lift:
@@ -1852,7 +1890,7 @@ def _factor_whole(loss: _Loss, point: _Point, ridge: Array, share: float) -> Sol
     return solve
 
 
-@_kernel
+@_compiled
 def _hessian(
     dense: Array | None, csr: Arrays | None, tile: int,
     rows: Array, y: Array, G: Array, bends: Array, coupling: Array, ridge: Array,
@@ -1883,7 +1921,7 @@ def _hessian(
     return H
 
 
-@_kernel
+@_compiled
 def _add(total: Array, factor: float, more: Array) -> None:
     for j in range(len(more)):
         total[j] += factor * more[j]
@@ -1935,7 +1973,7 @@ def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
     E[np.arange(i.size), k] += root
     E[np.arange(i.size), y[i]] -= root
     rates = 1 / ridge[:, None]
-    rates[0] = min(rates[0, 0], _INTERCEPT_STEP * (loss.rate * loss.data.spread + loss.softness))
+    rates[0] = min(rates[0, 0], _INTERCEPT_RATE * (loss.rate * loss.data.spread + loss.softness))
     if not i.size:
         return lambda b: rates * b
     data = loss.data.take(rows[i])
@@ -2097,7 +2135,7 @@ class _FeatureAscent(_Ascent):
         """Return the theta that goes with some values of the duals, but for the anchor."""
         data = self.loss.data
         theta = np.zeros((data.M, self.K), order=data.layout)
-        _spread(data.dense, data.csr, duals.starts, duals.classes, G, self.rates, theta)
+        _add_duals(data.dense, data.csr, duals.starts, duals.classes, G, self.rates, theta)
         return theta
 
     def square(self, duals: _Duals) -> float:
@@ -2161,15 +2199,13 @@ def _ascend(ascent: _Ascent, point: _Point, tolerance: float) -> _Steps:
         bound, imbalance = ascent.lower_bound(point)
         gap = best.value - bound
         ascent.digits = max(ascent.digits, math.log10((best.value + _TINY) / (abs(gap) + _TINY)))
-        yield (
-            point,
-            ascent.loss.is_near_least(best, gap, imbalance, tolerance, ascent.typical_reach),
-        )
+        done = ascent.loss.is_near_least(best, gap, imbalance, tolerance, ascent.typical_reach)
+        yield best if done else point, done
         # The gap falls in step with the sweeps' changes.
         wanted = min(1, _allowed(best, tolerance) / (abs(gap) + _TINY))
 
 
-@_kernel
+@_compiled
 def _choose(
     Q: Array, y: Array, admitted: Array, joining: int,
     old_starts: Array, old_classes: Array, old_G: Array, old_previous: Array, old_depths: Array,
@@ -2222,7 +2258,7 @@ def _choose(
     return starts, classes[:size], G[:size], previous[:size], depths[:size]
 
 
-@_kernel
+@_compiled
 def _extrapolate(now: Array, before: Array, stride: float) -> None:
     """Move on by `stride` times the last step, and remember the place. Sweeps restore bounds."""
     for j in range(len(now)):
@@ -2231,7 +2267,7 @@ def _extrapolate(now: Array, before: Array, stride: float) -> None:
         now[j] += stride * step
 
 
-@_kernel
+@_compiled
 def _square_change(now: Array, before: Array, rates: Array) -> float:
     total = 0.0
     for j in range(len(now)):
@@ -2242,7 +2278,7 @@ def _square_change(now: Array, before: Array, rates: Array) -> float:
     return total
 
 
-@_kernel
+@_compiled
 def _read(
     dense: Array | None, csr: Arrays | None, row: int, classes: Array, theta: Array, scores: Array
 ) -> None:
@@ -2261,7 +2297,7 @@ def _read(
         scores[c] = score
 
 
-@_kernel
+@_compiled
 def _write(
     dense: Array | None, csr: Arrays | None, row: int, classes: Array, changes: Array,
     rates: Array, theta: Array,
@@ -2282,8 +2318,8 @@ def _write(
                 theta[j, k] -= change * rates[j] * values[entry]
 
 
-@_kernel
-def _spread(
+@_compiled
+def _add_duals(
     dense: Array | None, csr: Arrays | None, starts: Array, classes: Array, G: Array,
     rates: Array, theta: Array,
 ) -> None:  # fmt: skip
@@ -2293,7 +2329,7 @@ def _spread(
         _write(dense, csr, i, classes[entries], G[entries], rates, theta)
 
 
-@_kernel
+@_compiled
 def _sweep(
     dense: Array | None, csr: Arrays | None, objects: Array, weight: Array, reach: Array,
     rates: Array, p: float | None, kappa: float,
@@ -2316,7 +2352,7 @@ def _sweep(
     return total
 
 
-@partial(_kernel, inline="always")
+@partial(_compiled, inline="always")
 def _settle(
     scores: Array, G: Array, depths: Array, weight: float, reach: float,
     p: float | None, kappa: float, changes: Array, gives: Array, moves: Array,
@@ -2341,7 +2377,7 @@ def _settle(
     return worth
 
 
-@_kernel
+@_compiled
 def _settle_sum(free: Array, G: Array, weight: float, reach: float, kappa: float) -> float:
     """Do `_settle` for p = 1 or one margin. Each a follows from the sum, found by Newton steps."""
     softness = (kappa + 1) / weight
@@ -2370,7 +2406,7 @@ def _settle_sum(free: Array, G: Array, weight: float, reach: float, kappa: float
     return total - softness * squares / 2
 
 
-@_kernel
+@_compiled
 def _settle_norm(
     free: Array, G: Array, weight: float, reach: float, p: float, kappa: float,
     depths: Array, gives: Array, moves: Array,
@@ -2420,7 +2456,7 @@ def _settle_norm(
     return worth
 
 
-@_kernel
+@_compiled
 def _derivatives(depths: Array, weight: float, p: float, kappa: float, G: Array) -> float:
     """Do `_errors` for one object's entries: fill in G, and return its error."""
     norm = total = 0.0
@@ -2437,7 +2473,7 @@ def _derivatives(depths: Array, weight: float, p: float, kappa: float, G: Array)
     return scale * norm
 
 
-@_kernel
+@_compiled
 def _newton_moves(
     free: Array, G: Array, depths: Array, reach: float, coupling: float, p: float, kappa: float,
     gives: Array, moves: Array,
@@ -2472,6 +2508,7 @@ _COLUMN_TILE = 1024  # objects whose scores stay in the processor's cache togeth
 _FIRST_DROP = 0.03  # the share to which a round lowers the changes; less as the gap closes
 _OVERDO = 20  # the last round lowers them this much further than it must, to spare another
 _GREED = 3  # a sweep settles the objects that are off by this many times the mean
+_SURE_SHARE = 0.5  # or by this share of the most, so that each scan settles some
 _RELAXATION = 1.6  # and moves them this many times as far as would settle them
 _MAX_SCANS = 100  # of the working set, in one sweep
 _CHECKED_OBJECTS = 1500  # the most objects on which its symmetry and sign are checked
@@ -2499,8 +2536,8 @@ def _kernel_objects(kernel: Kernel, task: _Task, cells: int, definite: bool) -> 
         basis.append(vectors[:, positive] / np.sqrt(values[positive]))
         features = basis[1] * values[positive]
         data = _Dense(np.ascontiguousarray(np.c_[np.ones(kept.size), features - means @ basis[1]]))
-    space = _Space(basis[0] @ means, basis, orthonormal=False)
-    return _Objects(data, task.y[kept], task.weight[kept], kept, space)
+    space = _Space(basis[0] @ means, basis, is_kernel=True)
+    return _Objects(data, task.y[kept], task.weight[kept], _source(task, kept), space)
 
 
 class _KernelRows:
@@ -2711,7 +2748,7 @@ class _KernelAscent(_Ascent):
         return _Loss(factor, self.loss.y, self.loss.weight, self.loss.model)
 
 
-@_kernel
+@_compiled
 def _sweep_greedily(
     objects: Array, shuffle: Array, weight: Array, rate: float, intercept_rate: float,
     p: float | None, kappa: float,
@@ -2742,17 +2779,17 @@ def _sweep_greedily(
             i, reach = objects[place], reaches[place]
             first, last = starts[i], starts[i + 1]
             softness = width / weight[i]
-            simple = p is None or last - first == 2
+            by_sum = p is None or last - first == 2
 
             # How far are the depths from those that its duals stand for, as one step would go?
             share = softness / (2 * reach + softness)
             own = scores[slots[first]] + t[classes[first]]
             off = deepest = 0.0
             for e in range(first + 1, last):
-                held = softness * G[e] if simple else max(0.0, depths[e])
+                held = softness * G[e] if by_sum else max(0.0, depths[e])
                 wanted = held + share * (1 - own + scores[slots[e]] + t[classes[e]] - held)
                 deepest = max(deepest, wanted)
-                off += (min(max(wanted, 0.0), width if simple else math.inf) - held) ** 2
+                off += (min(max(wanted, 0.0), width if by_sum else math.inf) - held) ** 2
             off /= share * softness
             total += off
             largest = max(largest, off)
@@ -2768,7 +2805,7 @@ def _sweep_greedily(
             worth[i] = _settle(
                 own_scores, its_G, its_depths, weight[i], reach, p, kappa, changes, gives, moves
             )
-            if simple:
+            if by_sum:
                 worth[i] = _overshoot(its_G, its_depths, changes, weight[i], softness)
             for e in range(first, last):
                 k, change = classes[e], changes[e - first]
@@ -2781,11 +2818,11 @@ def _sweep_greedily(
             first_total = total
         if not total > target or n_settled >= len(objects):
             break
-        threshold = min(_GREED * total / n_off, largest / 2)
+        threshold = min(_GREED * total / n_off, _SURE_SHARE * largest)
     return first_total
 
 
-@_kernel
+@_compiled
 def _overshoot(G: Array, depths: Array, changes: Array, weight: float, softness: float) -> float:
     """Lengthen the step that `_settle_sum` took, within the bounds. Return the new worth."""
     more = _RELAXATION - 1
@@ -2804,7 +2841,7 @@ def _overshoot(G: Array, depths: Array, changes: Array, weight: float, softness:
     return worth
 
 
-@_kernel
+@_compiled
 def _gather(
     source: Array, rows: Array, columns: Array, places: Array,
     means: Array, unit: float, square: Array,
@@ -2816,7 +2853,7 @@ def _gather(
             target[j] = (row[np.uintp(columns[j])] - means[j] - mean) / unit
 
 
-@_kernel
+@_compiled
 def _add_rows(source: Array, rows: Array, C: Array, total: Array) -> None:
     """Add C' source[rows] to `total`. Most entries of C are zero."""
     for start in range(0, total.shape[1], _COLUMN_TILE):
@@ -2884,7 +2921,9 @@ _CHOLESKY_COST = 1 / 5  # times the order cubed
 _SCAN_COST = 4  # per object and pair of classes
 _WOODBURY_COST = 60  # per pair of curved margins, besides their products
 _SWEEP_COST = 6  # per multiplication in a sweep, which BLAS does not do
-_FEW_UNKNOWNS = 400  # up to here Newton's method starts at once, if the data are `_TALL`
+_MANY_CLASSES = 4  # with fewer, the Hessian's diagonal blocks say too little about it
+_HANDFUL = 100  # up to this many unknowns, Newton's method starts at once
+_FEW_UNKNOWNS = 400  # and up to this many if the data are `_TALL`
 _TALL, _VERY_TALL = 2, 100  # objects per feature
 _ENTRY_COST = 400  # settling one entry of the working set
 _SCANS_COST = 6000  # looking at it, in all the scans of a greedy sweep
@@ -2919,7 +2958,7 @@ def _newton_costs(loss: _Loss, K: int, curved: int, share: float) -> _Costs:
         margins = _ITERATION_COST + curved**2 * pair
         if margins < whole < math.inf and curved * loss.rate * data.spread > _STIFF * loss.softness:
             margins = math.inf
-    if K > _FEW_CLASSES and K * M * M <= _MAX_FACTOR**2:
+    if K >= _MANY_CLASSES and K * M * M <= _MAX_FACTOR**2:
         classes = (curved + n) * data.gram_cost + K * (_CHOLESKY_COST * M**3 + _ITERATION_COST)
     solving = 2 * min(order, curved, _MAX_FACTOR) ** 2
     iteration = _ITERATION_COST + n * K * (2 * data.row_cost + _MARGIN_COST) + solving
@@ -2928,7 +2967,8 @@ def _newton_costs(loss: _Loss, K: int, curved: int, share: float) -> _Costs:
 
 def _suits_newton(n: int, m: int, K: int) -> bool:
     """Tell whether there are so few unknowns that ascent is not worth a try."""
-    return n > m * (_TALL if m * (K - 1) <= _FEW_UNKNOWNS else _VERY_TALL)
+    unknowns = m * (K - 1)
+    return unknowns <= _HANDFUL or n > m * (_TALL if unknowns <= _FEW_UNKNOWNS else _VERY_TALL)
 
 
 def _should_hand_over(ascent: _Ascent) -> bool:
@@ -2959,19 +2999,21 @@ def _auto(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     if (loss.y == loss.y[0]).all():  # one class has all the weight, so an intercept makes L zero
         zero[0] = np.eye(K)[loss.y[0]] - 1 / K
         yield loss.at(2 * zero), True
+        return
     if start.theta.any():
         start = min(start, loss.at(zero), key=lambda point: point.value)
-    kernel = isinstance(data, _KernelRows)
-    if not kernel and _suits_newton(data.n, data.M - 1, K):
-        yield from _newton(loss, start, tolerance)
-        return
-    ascent = (_KernelAscent if kernel else _FeatureAscent)(loss, start)
-    rounds = _ascend(ascent, start, tolerance)
-    for point, converged in rounds:
-        yield point, converged
-        if not math.isfinite(point.value) or _should_hand_over(ascent):
-            break
-    if not kernel:
+    has_kernel = isinstance(data, _KernelRows)
+    point = start
+    rounds: _Steps = iter(())
+    if not _suits_newton(data.n, len(zero) - 1, K):
+        ascent = (_KernelAscent if has_kernel else _FeatureAscent)(loss, start)
+        rounds = _ascend(ascent, start, tolerance)
+        for point, converged in rounds:
+            yield point, converged
+            if not math.isfinite(point.value) or _should_hand_over(ascent):
+                break
+    point = point if math.isfinite(point.value) else start
+    if not has_kernel:
         yield from _newton(loss, point if point.value < start.value else start, tolerance)
     elif (yield from _newton_on_working_set(loss, point, tolerance)):
         yield from rounds
@@ -3266,7 +3308,7 @@ def _absent(value: Any) -> bool:
     )
 
 
-def _weights(name: str, shape: tuple[int, ...], y: Array, rho: Any) -> Array:
+def _read_weights(name: str, shape: tuple[int, ...], y: Array, rho: Any) -> Array:
     """Check that X, y and rho agree, and return rho / n."""
     n = y.size
     if not shape[1]:
@@ -3321,7 +3363,7 @@ def _task(shape: tuple[int, ...], y: Any, rho: Any, lambdas: list[float], seedV:
     rule = "positive (> 0) and at most 1e150"
     lambdas = [_scalar("lambda_", lambda_, lambda x: x > 0, rule) for lambda_ in lambdas]
     classes, y = _labels(y)
-    weight = _weights("X", shape, y, rho)
+    weight = _read_weights("X", shape, y, rho)
     K = classes.size
     if K < 2:
         raise ValueError(f"y has only one class ({classes[0]}); at least two are needed")
@@ -3341,7 +3383,7 @@ def _read_problem(
     _check_order("Z", Z, axis=0, y=y, rho=rho)
     Z = _table("Z", Z)
     y = _positions(y, MAX_CLASSES)
-    weight = _weights("Z", Z.shape, y, rho)
+    weight = _read_weights("Z", Z.shape, y, rho)
     V = _coefficients(name, V, Z.shape[1])
     if y.max() > V.shape[1]:
         raise ValueError(
@@ -3350,10 +3392,10 @@ def _read_problem(
     if (_dense(Z[:, :1]) != 1).any():
         raise ValueError("Z must be [1 X]; put a column of ones before the features")
     lambda_ = _scalar("lambda_", lambda_, lambda x: x >= 0, "positive or 0, and at most 1e150")
-    return _Problem(Z, y, weight, _Model(*_shape(p, kappa), lambda_)), V
+    return _Problem(Z, y, weight, _Model(*_read_p_kappa(p, kappa), lambda_)), V
 
 
-def _shape(p: Any, kappa: Any) -> tuple[float, float]:
+def _read_p_kappa(p: Any, kappa: Any) -> tuple[float, float]:
     return (
         _scalar("p", p, lambda x: 1 <= x <= 2, "from 1 to 2"),
         _scalar("kappa", kappa, lambda x: x > -1, "finite and greater than -1"),
@@ -3390,7 +3432,7 @@ def _options(
     if not isinstance(solver, str) or solver not in MAX_ITER:
         raise ValueError(f"solver must be 'auto' or 'im', not {solver!r}")
     return _Options(
-        *_shape(p, kappa),
+        *_read_p_kappa(p, kappa),
         _scalar("epsilon", epsilon, lambda x: x >= 0, "finite and at least 0"),
         solver,
         MAX_ITER[solver] if max_iter is None else _count("max_iter", max_iter, 0),

@@ -76,7 +76,7 @@ def test_a_folder_with_no_room(name, room, tmp_path):
 def test_data_files_that_hold_each_others_types(name, tmp_path):
     """Two processes that compile one kernel for different types can leave this behind."""
     with (tmp_path / f"{name}.py").open("a") as module:
-        module.write("\n@_kernel\ndef first(x):\n    return x[0]\n")
+        module.write("\n@_compiled\ndef first(x):\n    return x[0]\n")
     code = f"import {name} as m; assert (m.first(m.np.ones(2)), m.first((7, 8))) == (1, 7)"
     run(code, tmp_path)
     one, other = tmp_path.rglob("*.first-*.nbc")

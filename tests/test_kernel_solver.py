@@ -1,5 +1,7 @@
 """`msvm_kernel_path` solves the same problem as a linear fit to a kernel's features."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -27,7 +29,8 @@ def rbf(X):
 def fit_kernel(matrix, problem, **more):
     options = problem.options
     lambdas = [options.pop("lambda_")]
-    return msvm_kernel_path(blocks(matrix), problem.y, lambdas, **options, **more)[0]
+    with mock.patch.object(msvm_numba, "_HANDFUL", 10):  # so that most problems start by ascent
+        return msvm_kernel_path(blocks(matrix), problem.y, lambdas, **options, **more)[0]
 
 
 def within_rounding(loss, matrix, fit):

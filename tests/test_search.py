@@ -233,7 +233,8 @@ def test_a_path_of_large_models_takes_no_more_memory_than_grid_search():
     words = rng.integers(2**19, size=400)
     X = sparse.csr_array((np.ones(400), (np.arange(400) // 5, words)), (80, 2**19))
     grid = {"lmd": [1e-3, 1e-2, 1e-1], "p": [1, 2]}
-    MSVMClassifier().fit(X, y)  # compiles
+    for p in grid["p"]:
+        MSVMClassifier(p=p).fit(X, y)  # compiles
     peaks = []
     for search in MSVMClassifierCV(grid, 2), GridSearchCV(MSVMClassifier(), grid, cv=2):
         tracemalloc.start()

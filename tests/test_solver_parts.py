@@ -191,7 +191,7 @@ def test_problems_too_large_to_factor_reach_the_optimum(form, monkeypatch):
     X, y = blobs(200, 12, 4)
     least = msvm.msvm_fit(X, y, lambda_=1e-4).loss
     monkeypatch.setattr(msvm, "_MAX_FACTOR", 5)
-    monkeypatch.setattr(msvm, "_FEW_UNKNOWNS", 5)
+    monkeypatch.setattr(msvm, "_suits_newton", lambda *_: False)
     assert msvm.msvm_fit(form(X), y, lambda_=1e-4).loss == same(least)
 
 
