@@ -1580,12 +1580,13 @@ _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SHORT_PRICE = 0.4  # what such a step counts towards a new Hessian, in factorizations
 _INTERCEPT_STEP = 100  # the longest step for an intercept that meets no curvature
-_INTERCEPT_RATE = 100  # its most in Woodbury's identity, in reaches; more would cost digits
 _INTERCEPT_RIDGE = 1e-10  # times L: keeps its system regular where its slope is zero too
 _LIFTS = 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0  # of a diagonal, if rounding makes a matrix indefinite
 _STIFF = 1e12  # curvature over the penalty's, beyond which Woodbury's identity loses all digits
+_INTERCEPT_REACHES, _INTERCEPT_STIFFNESS = 100, 1e7  # so they also limit the intercept's rate there
 _FLAT_SLOPE = 0.3  # a line search ends at this share of the first slope
 _MAX_PROBES = 60
+_MAX_STEP = 100  # times Newton's; a longer one would magnify the rounding in the margins
 _LONGER, _SHORTER = 4, 8  # the factors by which a line search looks for a bracket
 _LONGEST = 10  # the most by which Newton's guess may lengthen a step there
 _FIRST_WIDTH = 1.01  # margins start at 0, which must lie on the curved part
@@ -1630,6 +1631,7 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
     inverse = _InverseHessian()
     narrowed = False
     idle = 0  # iterations since the last progress
+    least = point.value
     record = math.inf  # the gradient can still fall when the loss no longer shows it
     while idle < (_IDLE_EXACT if inverse.exact else _IDLE_ESTIMATED):
         inverse.renew(wide, point)
@@ -1638,10 +1640,11 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         step, reached = _line_search(wide, point, direction, gain)
         gap = loss.rate * _dot(reached.gradient[1:], reached.gradient[1:]) / 2
         steepness = _dot(reached.gradient, reached.gradient)
-        if reached.value < point.value * (1 - _ROUNDING) or steepness < _PROGRESS * record:
+        if reached.value < least * (1 - _ROUNDING) or steepness < _PROGRESS * record:
             idle = 0
         elif reached.curved <= point.curved:  # bringing a margin onto the curve is progress too
             idle += 1
+        least = min(least, reached.value)
         record = steepness if steepness < _PROGRESS * record else record
         inverse.learn(step, direction, reached.gradient - point.gradient, idle)
         point = reached
@@ -1664,6 +1667,7 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         point = wide.at(point.theta, slope=True)
         inverse.steps.clear()
         idle = 0
+        least = point.value
         record = math.inf
 
     # Rounding in the gradient can keep its bound from ever being met. Then trust Newton's step.
@@ -1717,13 +1721,14 @@ def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> t
     bend = slope + gain
     for _ in range(_MAX_PROBES):
         low, high = (step, high) if slope < 0 else (low, step)
-        if high - low < _ROUNDING * low:
+        if high - low < _ROUNDING * low or low == _MAX_STEP:
             break
         step = step - slope / bend if bend > 0 else math.inf
         if low == 0 and not 0 < step < high:  # Newton's guess has left the bracket
             step = high / _SHORTER
         elif low > 0 and not low < step < min(high, _LONGEST * low):
             step = _LONGER * low if high == math.inf else math.sqrt(low * high)
+        step = min(step, _MAX_STEP)
         errors, slope, bend = loss.between(point, full, step)
         value = errors + point.penalty + step * (penalty_slope + step * penalty_bend / 2)
         slope += penalty_slope + step * penalty_bend
@@ -1973,7 +1978,8 @@ def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
     E[np.arange(i.size), k] += root
     E[np.arange(i.size), y[i]] -= root
     rates = 1 / ridge[:, None]
-    rates[0] = min(rates[0, 0], _INTERCEPT_RATE * (loss.rate * loss.data.spread + loss.softness))
+    most = _INTERCEPT_REACHES * loss.rate * loss.data.spread + _INTERCEPT_STIFFNESS * loss.softness
+    rates[0] = min(rates[0, 0], most)
     if not i.size:
         return lambda b: rates * b
     data = loss.data.take(rows[i])
@@ -2922,6 +2928,7 @@ _SCAN_COST = 4  # per object and pair of classes
 _WOODBURY_COST = 60  # per pair of curved margins, besides their products
 _SWEEP_COST = 6  # per multiplication in a sweep, which BLAS does not do
 _MANY_CLASSES = 4  # with fewer, the Hessian's diagonal blocks say too little about it
+_ASCENT_SHARE = 0.3  # of the tolerance, since the intercept's part of its gap is an estimate
 _HANDFUL = 100  # up to this many unknowns, Newton's method starts at once
 _FEW_UNKNOWNS = 400  # and up to this many if the data are `_TALL`
 _TALL, _VERY_TALL = 2, 100  # objects per feature
@@ -3007,7 +3014,7 @@ def _auto(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     rounds: _Steps = iter(())
     if not _suits_newton(data.n, len(zero) - 1, K):
         ascent = (_KernelAscent if has_kernel else _FeatureAscent)(loss, start)
-        rounds = _ascend(ascent, start, tolerance)
+        rounds = _ascend(ascent, start, _ASCENT_SHARE * tolerance)
         for point, converged in rounds:
             yield point, converged
             if not math.isfinite(point.value) or _should_hand_over(ascent):

@@ -99,3 +99,11 @@ def test_a_hard_margin_has_its_support(form):
     fit = msvm_fit(form(1e3 * X), y, lambda_=1e-8)
     assert fit.support.any()
     assert_array_equal(fit.support, msvm_fit(X, y, lambda_=1e-4).support)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_classes_without_weight_leave_the_intercept_in_bounds(seed):
+    """The loss is flat far along their intercepts, where float64 would lose the margins."""
+    X, y = blobs(7, 3, 4, seed=seed)
+    rho = np.where(y < 2, 10 ** np.random.default_rng(seed).uniform(-3, 3, 7), 0)
+    assert abs(solve(Problem(X, y, rho, 2.0, 100.0, 8.0), max_iter=300).t).max() < 1e4

@@ -49,11 +49,12 @@ def test_newtons_method_alone_reaches_the_optimum(form, problem):
 @forms
 @given(st.data(), problems(lambdas=st.floats(0.01, 100), kappas=st.floats(-0.9, 5)))
 def test_dual_ascent_alone_reaches_the_optimum(form, data, problem):
-    """Ascent needs many sweeps if the problem is stiff, or if a class has no weight.
+    """Where L is nearly flat, ascent nears the optimum slowly and may never certify it.
 
-    So the weights here are alike.
+    Newton's method takes over there. So the weights here are alike, and p is not just above 1.
     """
-    problem = problem._replace(rho=np.clip(np.ceil(problem.rho), 1, 3))
+    rho = np.clip(np.ceil(problem.rho), 1, 3)
+    problem = problem._replace(rho=rho, p=1.0 if problem.p < 1.2 else problem.p)
     with ascent_alone():
         fit = solve(problem._replace(X=form(problem.X)), seedV=data.draw(points(problem)))
     with newton_alone():
