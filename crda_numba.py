@@ -45,7 +45,7 @@ from numba.core.sigutils import normalize_signature
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CRDA0",
     "CRDA0Result",

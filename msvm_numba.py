@@ -67,7 +67,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import linalg, sparse
 from scipy.linalg import blas, lapack
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MSVMFit",
     "SimplexGen",

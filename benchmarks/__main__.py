@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import accuracy, crda, genes, kernels, msvm, scaling, searches
+from benchmarks import accuracy, crda, genes, kernels, mechanisms, msvm, scaling, searches
 
 BENCHMARKS = {
     run.__name__: run
@@ -15,7 +15,7 @@ BENCHMARKS = {
         *(msvm.linear_svc, msvm.extremes, msvm.other_settings, msvm.gensvm),
         *(kernels.kernels, kernels.kernel_search, kernels.large_kernel),
         *(searches.default_search, searches.grid_search, crda.search),
-        *(scaling.size, scaling.cores, scaling.startup),
+        *(scaling.size, scaling.cores, scaling.startup, mechanisms.mechanisms),
         *(accuracy.accuracy, accuracy.default_penalty, genes.genes, genes.units),
     )
 }
