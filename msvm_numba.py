@@ -1573,6 +1573,7 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
 # ---- Newton's method -----------------------------------------------------------------------------
 
 _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
+_MAX_SERIAL = 600  # and of the largest that is factored without LAPACK, beside threads
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
 _BARGAIN = 5  # blocks for the classes are used if the true Hessian costs this many times as much
 _MAX_STRETCH = 2  # the most by which one step's length rescales the factored matrix
@@ -1854,7 +1855,7 @@ def _to_bends(Q: Array, G: Array, p: float | None, kappa: float) -> None:
             Q[k, i] = _bend(1 - Q[k, i], G[k, i], p, kappa)
 
 
-def _cholesky(build: Callable[[], Array]) -> Array:
+def _cholesky(build: Callable[[], Array], serial: bool = False) -> Array:
     """Return the lower Cholesky factor of a matrix, of which the upper triangle is read.
 
     Only a matrix that has overflowed fails at every lift. The line search refuses its direction.
@@ -1863,10 +1864,31 @@ def _cholesky(build: Callable[[], Array]) -> Array:
         matrix = build()
         if lift:
             np.fill_diagonal(matrix, matrix.diagonal() * (1 + lift))
-        L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
+        if serial and len(matrix) <= _MAX_SERIAL:
+            L, failed = matrix.T, _cholesky_on_one_thread(matrix)
+        else:
+            L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
         if not failed:
             break
     return L
+
+
+@_compiled
+def _cholesky_on_one_thread(matrix: Array) -> bool:
+    """Overwrite the upper triangle with L', or return True on failure.
+
+    LAPACK would wake BLAS's threads, which then spin on the cores that the blocks need.
+    """
+    for i in range(len(matrix)):
+        row = matrix[i, i:]
+        for above in range(i):
+            _add(row, -matrix[above, i], matrix[above, i:])
+        if not row[0] > 0:
+            return True
+        root = math.sqrt(row[0])
+        for j in range(len(row)):
+            row[j] /= root
+    return False
 
 
 def _solve(L: Array, b: Array) -> Array:
@@ -1885,7 +1907,7 @@ def _factor_whole(loss: _Loss, point: _Point, ridge: Array, share: float) -> Sol
         pair_ridge = ridge * ((stop - start) / (data.n * K))
         return (_hessian(data.dense, data.csr, data.tile(M * M), *curvature, pair_ridge),)
 
-    L = _cholesky(lambda: loss.sum(block_hessian, K)[0])
+    L = _cholesky(lambda: loss.sum(block_hessian, K)[0], len(data.blocks(K)) >= _THREADED_BLOCKS)
 
     def solve(b: Array) -> Array:
         x = np.zeros((M, K))
@@ -2055,6 +2077,7 @@ class _Ascent:
         self.loss = loss
         self.K = len(start.Q)
         self.typical_reach = typical_reach + _TINY  # how far an object's G moves its own scores
+        self.stiffness = 2 * self.typical_reach / loss.softness  # below 1, momentum only overshoots
         self.intercept_rate = _SHARE / math.sqrt(loss.y.size) * (typical_reach + loss.softness)
         # An object that can hardly move its own scores will end with all its margins in error.
         self.joining = _JOINING + int(min(self.K, loss.softness / self.typical_reach))
@@ -2157,7 +2180,7 @@ class _FeatureAscent(_Ascent):
         before[self.lowered] += self.anchor
         for pair in range(pairs):
             worth = self.worth.copy()
-            stride = (self.momentum - 1) / (self.momentum + 2)
+            stride = min((self.momentum - 1) / (self.momentum + 2), self.stiffness)
             _extrapolate(duals.G, duals.previous, stride)
             _extrapolate(theta.ravel("K"), before.ravel("K"), stride)
             change = self._sweep(objects, theta) + self._sweep(objects, theta)
@@ -2182,7 +2205,9 @@ class _FeatureAscent(_Ascent):
         return _sweep(*rows, self.rates, *loss.model.hinge, *self.duals, self.worth, theta)
 
     def sweep_cost(self) -> float:
-        return self.duals.G.size * (2 * _SWEEP_COST * self.loss.data.row_cost + _ENTRY_COST)
+        entries, objects = self.duals.G.size, np.count_nonzero(self.duals.sizes)
+        passes = _SWEEP_COST * entries + _FETCH_COST * objects
+        return float(passes * self.loss.data.row_cost + _ENTRY_COST * entries)
 
     def lower_bound(self, point: _Point) -> tuple[float, Array]:
         bound, imbalance = super().lower_bound(point)
@@ -2926,7 +2951,8 @@ _MARGIN_COST = 60  # the hinge of one margin
 _CHOLESKY_COST = 1 / 5  # times the order cubed
 _SCAN_COST = 4  # per object and pair of classes
 _WOODBURY_COST = 60  # per pair of curved margins, besides their products
-_SWEEP_COST = 6  # per multiplication in a sweep, which BLAS does not do
+_SWEEP_COST = 4  # reading and writing one number of a row in a sweep, which BLAS does not do
+_FETCH_COST = 20  # fetching that number from memory, out of order
 _MANY_CLASSES = 4  # with fewer, the Hessian's diagonal blocks say too little about it
 _ASCENT_SHARE = 0.3  # of the tolerance, since the intercept's part of its gap is an estimate
 _HANDFUL = 100  # up to this many unknowns, Newton's method starts at once
@@ -2986,7 +3012,7 @@ def _should_hand_over(ascent: _Ascent) -> bool:
     unknowns = loss.data.M * (K - 1)
     margins = int(np.count_nonzero(G > 0))
     costs = _newton_costs(loss, K, margins, min(1, _SAMPLE * unknowns / (margins + 1)))
-    stiffness = 1 + 2 * ascent.typical_reach / loss.softness
+    stiffness = 1 + ascent.stiffness
     hardness = 1 + math.log10(stiffness) / 2  # Newton's steps shorten as the stiffness grows
     factoring = _FACTORIZATIONS * min(costs.whole, costs.margins)
     sweeps = float(ascent.sweeps)

@@ -52,11 +52,26 @@ def training(name: str, n: int) -> Data:
 CASES: dict[str, Case] = {
     "Dual ascent": ("digits", partial(real, "digits"), {}, NEWTON),
     "Newton's method": ("chess, one-hot", partial(one_hot, "chess"), {}, ASCENT),
-    "Working set": ("BANKING77, counts", partial(banking77, "counts"), {}, {"_NEAR": 1e9, "_JOINING": 99}),
+    "Working set": (
+        "BANKING77, counts",
+        partial(banking77, "counts"),
+        {},
+        {"_NEAR": 1e9, "_JOINING": 99},
+    ),
     "Momentum": ("R8, counts", partial(r8, "counts"), {}, {"_extrapolate": without_stride}),
-    "Merged rows": ("a bootstrap sample", resampled, {}, {"_first_copies": lambda X, y, rows: rows}),
+    "Merged rows": (
+        "a bootstrap sample",
+        resampled,
+        {},
+        {"_first_copies": lambda X, y, rows: rows},
+    ),
     "Heavy features": ("three large columns", with_large_columns, {}, {"_HEAVY": 0}),
-    "Class blocks": ("Gaussian, 100 classes", partial(gaussian, 5_000, 64, 100), {}, {"_BARGAIN": math.inf}),
+    "Class blocks": (
+        "Gaussian, 100 classes",
+        partial(gaussian, 5_000, 64, 100),
+        {},
+        {"_BARGAIN": math.inf},
+    ),
     "Stretch": (
         "BANKING77, embedded, lmd = 1e-3",
         lambda: embedded(banking77("tfidf")),

@@ -107,6 +107,8 @@ def linear_svc() -> None:
             data = load()
             models = [MSVMClassifier(n_threads=1).set_params(**v) for v in VARIANTS.values()]
             fits = [partial(model.fit, *data) for model in models]
+            for fit in fits:
+                fit()  # compiles
             penalties = sorted({model.lmd for model in models})
             seconds = race(*fits, *(peer(data, lmd) for lmd in penalties))
             theirs = dict(zip(penalties, seconds[len(fits) :], strict=True))

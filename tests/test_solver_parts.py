@@ -241,6 +241,14 @@ def test_a_slope_in_the_intercept_counts_in_full_where_no_margin_is_curved():
         assert loss.is_near_least(point, 0.0, imbalance, 1e-8) == curved
 
 
+@pytest.mark.parametrize("rank", [12, 5])
+def test_the_serial_cholesky_factor_is_lapacks(rank):
+    root = np.random.default_rng(0).normal(size=(9, rank))
+    for serial in True, False:
+        L = np.tril(msvm._cholesky(lambda: np.triu(root @ root.T), serial))
+        assert_allclose(L @ L.T, root @ root.T, atol=1e-9)
+
+
 def test_max_iter_bounds_the_sweeps():
     X, y = blobs(60, 200, 3, 0.2)
     with mock.patch.object(msvm, "_sweep", wraps=msvm._sweep) as sweep, mock.patch("warnings.warn"):
