@@ -1576,7 +1576,6 @@ _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
 _MAX_SERIAL = 600  # and of the largest that is factored without LAPACK, beside threads
 _SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
 _BARGAIN = 5  # blocks for the classes are used if the true Hessian costs this many times as much
-_MAX_STRETCH = 2  # the most by which one step's length rescales the factored matrix
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SHORT_PRICE = 0.4  # what such a step counts towards a new Hessian, in factorizations
@@ -1752,7 +1751,6 @@ class _InverseHessian:
     def __init__(self) -> None:
         self.solve: Any = None
         self.steps: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
-        self.stretch = 1.0  # by how much the curvature has fallen since the matrix was factored
         self.sample = _SAMPLE
         self.exact = False  # whether it is the true Hessian's inverse at this point
         self.paid = 0.0  # the share of the true Hessian's cost
@@ -1785,13 +1783,11 @@ class _InverseHessian:
         self.solve = None  # frees the old factor
         self.solve = factor(loss, point, _ridge(loss, point))
         self.steps.clear()
-        self.stretch = 1.0
 
     def learn(self, step: float, direction: Array, change: Array, idle: int) -> None:
         """Take in how the gradient changed. Steps that are short or idle hasten a renewal."""
         self.paid += _SHORT_PRICE if step < _SHORT else 0
         self.paid += 1 if idle > _IDLE_HESSIAN else 0
-        self.stretch *= min(max(step, 1 / _MAX_STRETCH), _MAX_STRETCH)
         curvature = step * _dot(direction, change)
         if curvature > 0:
             self.steps.append((step * direction.ravel(), change.ravel(), curvature))
@@ -1803,7 +1799,7 @@ class _InverseHessian:
         for step, change, curvature in reversed(self.steps):
             shares.append(blas.ddot(step, flat) / curvature)
             flat = blas.daxpy(change, flat, a=-shares[-1])
-        flat = self.stretch * self.solve(flat.reshape(vector.shape)).ravel()
+        flat = self.solve(flat.reshape(vector.shape)).ravel()
         for step, change, curvature in self.steps:
             flat = blas.daxpy(step, flat, a=shares.pop() - blas.ddot(change, flat) / curvature)
         # Each row of theta sums to zero, and no later step would undo a drift from that.

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 
 import msvm_numba as msvm
-from benchmarks.datasets import Data, banking77, embedded, gaussian, one_hot, r8, real
+from benchmarks.datasets import Data, banking77, gaussian, one_hot, r8, real
 from benchmarks.kernels import split
 from benchmarks.measure import Call, race, row, table, times
 from msvm_crda_extras import MSVMClassifier
@@ -19,7 +19,11 @@ Case = tuple[str, Callable[[], Data], dict[str, Any], dict[str, Any]]
 NEWTON = {"_suits_newton": lambda *_: True}
 ASCENT = {"_suits_newton": lambda *_: False, "_should_hand_over": lambda _: False}
 RBF = {"kernel": "rbf"}
-_extrapolate, _costs = msvm._extrapolate, msvm._newton_costs
+_choose, _extrapolate, _costs = msvm._choose, msvm._extrapolate, msvm._newton_costs
+
+
+def all_margins(Q: Any, y: Any, admitted: Any, joining: int, *duals: Any) -> Any:
+    return _choose(0 * Q, y, admitted, len(Q), *duals)
 
 
 def without_stride(now: Any, before: Any, stride: float) -> None:
@@ -56,7 +60,7 @@ CASES: dict[str, Case] = {
         "BANKING77, counts",
         partial(banking77, "counts"),
         {},
-        {"_NEAR": 1e9, "_JOINING": 99},
+        {"_choose": all_margins},
     ),
     "Momentum": ("R8, counts", partial(r8, "counts"), {}, {"_extrapolate": without_stride}),
     "Merged rows": (
@@ -71,12 +75,6 @@ CASES: dict[str, Case] = {
         partial(gaussian, 5_000, 64, 100),
         {},
         {"_BARGAIN": math.inf},
-    ),
-    "Stretch": (
-        "BANKING77, embedded, lmd = 1e-3",
-        lambda: embedded(banking77("tfidf")),
-        {"lmd": 1e-3},
-        {"_MAX_STRETCH": 1},
     ),
     "Woodbury's identity": (
         "movement_libras, lmd = 1e-8",
