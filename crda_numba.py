@@ -1849,6 +1849,8 @@ def _names(table: Any, axis: int) -> Array | None:
     """Return the names along an axis of a table or a pandas Series, or None if it has none."""
     if _is_a(table, "pandas", "DataFrame", "Series"):
         names = table.axes[axis]
+    elif _is_a(table, "xarray", "DataArray") and table.ndim:
+        names = table.indexes.get(table.dims[axis])
     elif axis == 0:
         names = None
     elif _is_a(table, "pyarrow", "Table", "RecordBatch"):

@@ -3180,6 +3180,8 @@ def _names(table: Any, axis: int) -> Array | None:
     """Return the names along an axis of a table or a pandas Series, or None if it has none."""
     if _is_a(table, "pandas", "DataFrame", "Series"):
         names = table.axes[axis]
+    elif _is_a(table, "xarray", "DataArray") and table.ndim:
+        names = table.indexes.get(table.dims[axis])
     elif axis == 0:
         names = None
     elif _is_a(table, "pyarrow", "Table", "RecordBatch"):
@@ -3322,6 +3324,7 @@ def _table(name: str, X: Any) -> Matrix:
         X = X.tocoo()  # repeated entries are added below, after the cast
         layout = sparse.csc_array if X.shape[1] < X.nnz else sparse.csr_array  # CSC spares a sort
         X = layout((X.data.astype(float), (X.row, X.col)), X.shape)
+        X.sum_duplicates()
     X = sparse.csr_array(X)
     entry = _first_missing(name, X.data)
     if entry is not None:

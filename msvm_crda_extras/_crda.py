@@ -161,6 +161,13 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
         columns = self._kept_columns(X)
         result = self.result_
         if columns is None:
+            named = result.feature_names is not None
+            if named and np.shape(X)[1:] == (result.K,) != (self.n_features_in_,):
+                raise ValueError(
+                    f"X has {result.K} features, but the training data had "
+                    f"{self.n_features_in_}. To give only the kept features, pass a table with "
+                    "their names"
+                )
             return result, test_data(self, X, sparse=True)
         table, _ = read_table(columns)
         kept = result.features

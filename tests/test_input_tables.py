@@ -1,7 +1,6 @@
 """pandas, polars, pyarrow and AnnData behave alike, in both modules and all the estimators."""
 
 import pickle
-import tracemalloc
 
 import anndata
 import numpy as np
@@ -9,6 +8,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.model_selection import GroupKFold
@@ -17,6 +17,7 @@ import crda_numba as crda
 import msvm_numba as msvm
 from msvm_crda_extras import CRDAClassifier, MSVMClassifier, MSVMClassifierCV
 from tests.calls import clean, readers
+from tests.memory import peak
 from tests.strategies import blobs
 
 X, y = blobs(60, 4, 3)
@@ -37,15 +38,6 @@ FITTERS = {
 }
 each_library = pytest.mark.parametrize("convert", LIBRARIES.values(), ids=LIBRARIES)
 each_fitter = pytest.mark.parametrize("fit", FITTERS.values(), ids=FITTERS)
-
-
-def peak(call):
-    """Return the most bytes that a call holds in arrays and Python objects."""
-    tracemalloc.start()
-    call()
-    most = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    return most
 
 
 @each_library
@@ -110,6 +102,26 @@ def test_floats_beside_booleans_do_not_become_python_objects(fit, convert):
 def test_labels_from_polars_and_pyarrow(fit, form):
     labels = np.array(["one", "two", "three"])[y]
     assert_array_equal(fit(X, form(labels.tolist())).predict(X), fit(X, labels).predict(X))
+
+
+def test_xarray_keeps_its_names():
+    """It is what `rdata` makes of an R matrix."""
+    table = MIXED.iloc[:, :4]
+    model, expected = (
+        CRDAClassifier(K=2).fit(form, y) for form in (xarray.DataArray(table), table)
+    )
+    kept = model.result_.summary()["feature"]
+    assert_array_equal(kept, expected.result_.summary()["feature"])
+    assert_array_equal(crda.crda(xarray.DataArray(table.T), y).feature_names, table.columns)
+    assert_array_equal(model.predict(xarray.DataArray(table[kept])), expected.predict(table))
+    with pytest.raises(ValueError, match="has feature 'd'"):
+        MSVMClassifier().fit(xarray.DataArray(table), y).predict(table.iloc[:, ::-1])
+
+
+def test_an_array_of_the_kept_features_alone_is_told_to_bring_names():
+    model = CRDAClassifier(K=2).fit(MIXED, y)
+    with pytest.raises(ValueError, match="only the kept features, pass a table with their names"):
+        model.predict(X[:, :2])
 
 
 @pytest.mark.parametrize("name", ["X", "Xt", "Z"])
