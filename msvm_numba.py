@@ -1693,7 +1693,8 @@ def _hard_margin(loss: _Loss, point: _Point, tolerance: float) -> _Steps:
             loss.with_width(width), point, max(_HARD_SHARE * tolerance, _HARD_TOLERANCE)
         )
         for point, done in steps:
-            stretched = loss.at(point.theta / np.clip(point.Q.min(), _LEAST_MARGIN, 1))
+            shortest = point.Q.min() - _RESOLVED  # or rounding would leave some errors
+            stretched = loss.at(point.theta / np.clip(shortest, _LEAST_MARGIN, 1))
             least = min(least, stretched, key=lambda point: point.value)
             yield least, False
             if done:

@@ -194,6 +194,13 @@ def test_errors_lost_in_rounding_give_the_hard_margin(shape, scale, epsilon):
     np.testing.assert_array_equal(fit.support, msvm_fit(X, y, p=2, lambda_=1e-7).support)
 
 
+@pytest.mark.parametrize("scale", np.linspace(1e9, 1.4e9, 20))
+def test_a_hard_margin_keeps_no_error_from_rounding(scale):
+    X, y = separable(60, 6, 3)
+    fit = msvm_fit(X * scale, y, p=2, lambda_=1e-10)
+    assert fit.loss == pytest.approx(1e-10 * np.sum(fit.W**2), rel=1e-10, abs=0)
+
+
 def test_sparse_data_on_which_dual_ascent_stalls():
     X, y = conflicting_duplicates(20, 400)
     X = np.c_[X * (X > 1.5), np.zeros((25, 900)), 1e3 + X[:, 0]]
