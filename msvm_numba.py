@@ -2070,9 +2070,9 @@ class _Ascent:
     penalty, but about an `anchor` that follows it: the method of multipliers.
     """
 
-    def __init__(self, loss: _Loss, start: _Point, typical_reach: float) -> None:
+    def __init__(self, loss: _Loss, K: int, typical_reach: float) -> None:
         self.loss = loss
-        self.K = len(start.Q)
+        self.K = K
         self.typical_reach = typical_reach + _TINY  # how far an object's G moves its own scores
         self.stiffness = 2 * self.typical_reach / loss.softness  # below 1, momentum only overshoots
         self.intercept_rate = _SHARE / math.sqrt(loss.y.size) * (typical_reach + loss.softness)
@@ -2147,7 +2147,7 @@ class _FeatureAscent(_Ascent):
         share = _SHARE / math.sqrt(loss.y.size)
         most = max(light[0], share * (light.sum() + loss.softness / loss.rate))
         rates = loss.rate * (most / np.maximum(squares, most))
-        super().__init__(loss, start, float(rates @ squares))
+        super().__init__(loss, len(start.Q), float(rates @ squares))
         self.rates = np.append(self.intercept_rate, rates)
         self.reach = loss.data.row_squares(self.rates)
         self.lowered = np.append(0, 1 + np.flatnonzero(rates < loss.rate))
@@ -2702,7 +2702,7 @@ class _KernelAscent(_Ascent):
     """
 
     def __init__(self, loss: _Loss, start: _Point) -> None:
-        super().__init__(loss, start, loss.rate * loss.data.spread)
+        super().__init__(loss, len(start.Q), loss.rate * loss.data.spread)
         self.anchor = start.theta[0]
 
     def _theta(self, duals: _Duals, t: Array | float = 0.0) -> Array:

@@ -20,9 +20,7 @@ def race(*calls: Call, budget: float = 0.4) -> list[float]:
     best, start = [np.inf] * len(calls), perf_counter()
     for round_ in range(1000):
         for index, call in enumerate(calls):
-            before = perf_counter()
-            call()
-            best[index] = min(best[index], perf_counter() - before)
+            best[index] = min(best[index], once(call)[0])
         if perf_counter() - start > (budget if round_ >= 2 else 10 * budget):
             break
     return best

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +19,7 @@ import crda_numba
 from crda_numba import CRDA0, CRDA_coefmat, crda
 from msvm_crda_extras import CRDAClassifier
 from tests.calls import frame
+from tests.memory import peak
 from tests.strategies import blobs
 
 X, y = blobs(45, 60, 3, 0.5)
@@ -173,12 +173,8 @@ def test_predicting_takes_no_memory_for_samples_times_classes():
     X, y = blobs(1500, 5, 500, 3.0)
     model, many = CRDAClassifier().fit(X, y), np.tile(X, (100, 1))
     expected = np.tile(model.predict(X), 100)
-    tracemalloc.start()
-    labels = model.predict(many)
-    _, peak = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    assert_array_equal(labels, expected)
-    assert peak < 8 * len(many) * 500 / 20
+    assert_array_equal(model.predict(many), expected)
+    assert peak(lambda: model.predict(many)) < 8 * len(many) * 500 / 20
 
 
 @pytest.mark.compiled

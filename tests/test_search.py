@@ -1,7 +1,7 @@
 """`MSVMClassifierCV` gives the results of `GridSearchCV`, on one core, several, or a cluster."""
 
-import tracemalloc
 import warnings
+from functools import partial
 
 import joblib
 import numpy as np
@@ -23,6 +23,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from msvm_crda_extras import PRESETS, MSVMClassifier, MSVMClassifierCV, _msvm, preset
 from tests.calls import frame
+from tests.memory import peak
 from tests.strategies import blobs
 
 X, y = blobs(100, 4, 3, 0.8)
@@ -237,10 +238,7 @@ def test_a_path_of_large_models_takes_no_more_memory_than_grid_search():
         MSVMClassifier(p=p).fit(X, y)  # compiles
     peaks = []
     for search in MSVMClassifierCV(grid, 2), GridSearchCV(MSVMClassifier(), grid, cv=2):
-        tracemalloc.start()
-        search.fit(X, y)
-        peaks.append(tracemalloc.get_traced_memory()[1])
-        tracemalloc.stop()
+        peaks.append(peak(partial(search.fit, X, y)))
     assert peaks[0] < 1.02 * peaks[1]
 
 
