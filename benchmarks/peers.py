@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.datasets import PEERS
+from benchmarks.downloads import PEERS
 
 HERE = Path(__file__).parent
 GENSVM = PEERS / "gensvm" / "bin" / "python"
