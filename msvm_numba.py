@@ -171,7 +171,7 @@ def msvm_fit(
     rho: ArrayLike | None = None,
     p: float = 1.0,
     kappa: float = 0.5,
-    lambda_: float = 2**-3,
+    lambda_: float | str = "auto",
     epsilon: float = 3e-10,
     seedV: ArrayLike | None = None,
     solver: str = "auto",
@@ -193,8 +193,8 @@ def msvm_fit(
         From 1 to 2. The norm that combines an object's errors.
     kappa : float
         Above -1. The hinge is quadratic for margins from ``-kappa`` to 1.
-    lambda_ : float
-        Above 0. The penalty on ``|W|^2``.
+    lambda_ : float or "auto"
+        Above 0. The penalty on ``|W|^2``. "auto" is 1 / (2 n), which other SVMs call C = 1.
     epsilon : float
         With "auto", the loss ends within ``30 * epsilon`` (relative) of the least. Rounding sets
         a floor to that: 1e-12, or 4e-9 with a kernel or if there are next to no errors.
@@ -218,7 +218,9 @@ def msvm_fit(
     """
     # The paths take these keywords too, and `_path_options` must know each of them.
     options = _options(p, kappa, epsilon, solver, max_iter, n_threads, verbose)
-    return _fit(*_read_fit(X, y, rho, [lambda_], seedV, options), options)[0]
+    if isinstance(lambda_, str) and lambda_ == "auto":
+        lambda_ = 1 / (2 * _labels(y)[1].size)
+    return _warned(_fit(*_read_fit(X, y, rho, [lambda_], seedV, options), options))[0]
 
 
 def msvm_path(X: Matrix, y: ArrayLike, lambdas: ArrayLike, **options: Any) -> list[MSVMFit]:
@@ -236,6 +238,10 @@ def msvm_path(X: Matrix, y: ArrayLike, lambdas: ArrayLike, **options: Any) -> li
     list of MSVMFit
         In the order of `lambdas`.
     """
+    return _warned(_linear_path(X, y, lambdas, **options))
+
+
+def _linear_path(X: Matrix, y: ArrayLike, lambdas: ArrayLike, **options: Any) -> list["_Outcome"]:
     rho, seedV, settings = _path_options("msvm_path", options)
     lambdas = _vector("lambdas", lambdas).tolist()
     return _fit(*_read_fit(X, y, rho, lambdas, seedV, settings), settings)
@@ -280,6 +286,12 @@ def msvm_kernel_path(
     >>> fit.predict((1 + X @ [0.9, 0.1]) ** 2).tolist()
     ['other']
     """
+    return _warned(_kernel_path(kernel, y, lambdas, cache_size, definite, **options))
+
+
+def _kernel_path(
+    kernel: Kernel, y: Any, lambdas: Any, cache_size: float, definite: bool, **options: Any
+) -> list["_Outcome"]:
     rho, seedV, settings = _path_options("msvm_kernel_path", options)
     if settings.solver != "auto":
         raise ValueError("A kernel needs solver='auto'")
@@ -312,7 +324,7 @@ def msvmmaj(
     mode : str
         "show" prints a line per iteration; anything else prints nothing.
     debug : int
-        If not 0, "im" checks the majorizer at each iteration, as `getUpdate` does.
+        If not 0, check the majorizer at each iterate, as `getUpdate` does.
     X, y, rho, p, kappa, lambda_, epsilon, seedV, solver, max_iter, n_threads
         As for `msvm_fit`.
 
@@ -322,7 +334,7 @@ def msvmmaj(
     t : ndarray, (K-1,)
     """
     options = _options(p, kappa, epsilon, solver, max_iter, n_threads, mode == "show", debug)
-    fit = _fit(*_read_fit(X, y, rho, [lambda_], seedV, options), options)[0]
+    (fit,) = _warned(_fit(*_read_fit(X, y, rho, [lambda_], seedV, options), options))
     return fit.W, fit.t
 
 
@@ -871,7 +883,22 @@ class _Task(NamedTuple):
     feature_names: Array | None = None
 
 
-def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[MSVMFit]:
+class _Outcome(NamedTuple):
+    fit: MSVMFit
+    lambda_: float
+    advice: str  # what to do about a fit that did not converge
+
+
+def _warned(outcomes: list[_Outcome]) -> list[MSVMFit]:
+    """Return the fits, and warn a public function's caller of those that did not converge."""
+    for fit, lambda_, advice in outcomes:
+        if not fit.converged:
+            message = f"The fit did not converge at lambda_={lambda_:g}. {advice}"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+    return [outcome.fit for outcome in outcomes]
+
+
+def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[_Outcome]:
     """Solve from the largest penalty to the smallest, each from the solution before."""
     U = _simplex(task.classes.size)
     tolerance = max(_GAP_PER_EPSILON * options.epsilon, _ROUNDING)
@@ -893,14 +920,14 @@ def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[MSVMFit]:
                 start = loss.at(reduced @ U.T)._replace(duals=duals)
                 steps = _auto(loss, start, tolerance)
             first = _finite(start.value + objects.space.dropped_penalty(model, V))
-            best, history, converged = _follow(steps, start, first, lambda_, options)
+            best, history, converged = _follow(steps, start, first, options)
             if options.solver == "auto":
                 duals = best.duals
                 best = _with_central_intercept(loss, best) if converged else best
             if best is not start or first > history[-1]:  # or else keep the start, unrounded
                 reduced = best.V
                 V = objects.space.restore(reduced)
-            fits[lambda_] = MSVMFit(
+            fit = MSVMFit(
                 W=V[1:],
                 t=V[0],
                 classes=task.classes,
@@ -911,11 +938,15 @@ def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[MSVMFit]:
                 support=objects.support(best, V),
                 feature_names=task.feature_names,
             )
+            advice = "Scale the features, or raise the penalty or kappa."
+            if fit.n_iter == options.max_iter:
+                advice = f"It reached max_iter={options.max_iter}. Raise max_iter. {advice}"
+            fits[lambda_] = _Outcome(fit, lambda_, advice)
     return [fits[lambda_] for lambda_ in task.lambdas]
 
 
 def _follow(
-    steps: _Steps, best: Any, first: float, lambda_: float, options: _Options
+    steps: _Steps, best: Any, first: float, options: _Options
 ) -> tuple[Any, list[float], bool]:
     """Run a solver. Return the best point that it met, the history, and whether it converged."""
     history = [first]
@@ -930,11 +961,6 @@ def _follow(
             print(f"{index} {history[-1]:.16f} {previous:.16f} {drop:.16f}", flush=True)
         if converged:
             return best, history, True
-    remedy = "scale the features, or raise lambda_ or kappa"
-    if len(history) > options.max_iter:
-        remedy = f"it reached max_iter={options.max_iter}. Raise max_iter, {remedy}"
-    message = f"The fit did not converge at lambda_={lambda_:g}; {remedy}."
-    warnings.warn(message, RuntimeWarning, stacklevel=4)
     return best, history, False
 
 
@@ -3035,7 +3061,9 @@ def _auto(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     has_kernel = isinstance(data, _KernelRows)
     point = start
     rounds: _Steps = iter(())
-    if not _suits_newton(data.n, len(zero) - 1, K):
+    if _suits_newton(data.n, len(zero) - 1, K):
+        tolerance = min(tolerance, 9e-9)
+    else:
         ascent = (_KernelAscent if has_kernel else _FeatureAscent)(loss, start)
         rounds = _ascend(ascent, start, _ASCENT_SHARE * tolerance)
         for point, converged in rounds:
@@ -3385,7 +3413,7 @@ def _positions(y: Any, K: int) -> Array:
 
 
 def _read_fit(
-    X: Any, y: Any, rho: Any, lambdas: list[float], seedV: Any, options: _Options
+    X: Any, y: Any, rho: Any, lambdas: list[Any], seedV: Any, options: _Options
 ) -> tuple[_Task, _Objects]:
     X, names = read_table(X, y=y, rho=rho)
     task = _task(X.shape, y, rho, lambdas, seedV)._replace(feature_names=names)

@@ -19,14 +19,21 @@ def test_msvmmaj_has_the_defaults_of_the_original(capsys):
     W, t = msvm.msvmmaj(X, y)
     fit = msvm.msvm_fit(X, y, p=1, kappa=0.5, lambda_=0.125, epsilon=3e-10, verbose=True)
     assert_array_equal(np.vstack([t, W]), stacked(fit))
-    assert_array_equal(stacked(msvm.msvm_fit(X, y)), stacked(fit))
     shown = np.loadtxt(capsys.readouterr().out.splitlines())
     assert_allclose(shown[:, 1], np.tile(fit.history[1:], 2), atol=1e-15)
 
 
+def test_the_default_penalty_suits_rows_of_unit_length():
+    X, y = blobs(400, 50, 3)
+    X, y = X / np.linalg.norm(X, axis=1, keepdims=True) / 3, y == 0
+    fit = msvm.msvm_fit(X, y)
+    assert_array_equal(fit.W, msvm.msvm_fit(X, y, lambda_=1 / 800).W)
+    assert_array_equal(fit.predict(X), y)
+
+
 def test_other_modes_print_nothing_and_empty_arrays_mean_none(capsys):
     W, _ = msvm.msvmmaj(X, y, [], 1, 0.5, 0.125, 3e-10, "quiet", 0, np.zeros((0, 0)))
-    assert_array_equal(W, msvm.msvm_fit(X, y).W)
+    assert_array_equal(W, msvm.msvm_fit(X, y, lambda_=0.125).W)
     assert capsys.readouterr().out == ""
 
 
@@ -118,7 +125,7 @@ def test_a_cap_warns_with_the_remedy(solver):
 def test_the_weights_are_divided_by_n_and_zero_weight_removes_all_influence():
     rho = (y != 2) * (np.arange(y.size) % 4 > 0)
     fit = msvm.msvm_fit(X, y, rho=rho)
-    assert fit.loss == pytest.approx(naive.loss(PROBLEM.Z, y, rho, 1, 0.5, 0.125, stacked(fit)))
+    assert fit.loss == pytest.approx(naive.loss(PROBLEM.Z, y, rho, 1, 0.5, 1 / 120, stacked(fit)))
     wild = msvm.msvm_fit(np.where(rho[:, None], X, 1e100), y, rho=rho)
     assert_array_equal(stacked(wild), stacked(fit))
     assert msvm.msvm_fit(X, y, rho=y == 1).loss == 0
