@@ -7,16 +7,24 @@ from importlib.metadata import version
 
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from benchmarks import accuracy, crda, genes, kernels, mechanisms, msvm, scaling, searches
+from benchmarks import (
+    authors,
+    crda,
+    genes,
+    kernels,
+    linear,
+    mechanisms,
+    probabilities,
+    searches,
+    startup,
+)
 
 BENCHMARKS = {
     run.__name__: run
     for run in (
-        *(msvm.linear_svc, msvm.extremes, msvm.other_settings, msvm.gensvm),
-        *(kernels.kernels, kernels.kernel_search, kernels.large_kernel),
-        *(searches.default_search, searches.grid_search, crda.search),
-        *(scaling.size, scaling.cores, scaling.startup, mechanisms.mechanisms),
-        *(accuracy.accuracy, accuracy.default_penalty, genes.genes, genes.units),
+        *(linear.linear, probabilities.probabilities, kernels.kernels, kernels.large_kernel),
+        *(searches.searches, authors.gensvm, authors.original),
+        *(startup.startup, mechanisms.mechanisms, crda.search, genes.genes),
     )
 }
 

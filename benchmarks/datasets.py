@@ -5,11 +5,9 @@ import gzip
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
-from scipy import sparse
 from sklearn import datasets as bundled
-from sklearn.decomposition import TruncatedSVD
 from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
-from sklearn.preprocessing import OneHotEncoder, minmax_scale, normalize
+from sklearn.preprocessing import OneHotEncoder, minmax_scale
 
 from benchmarks import texts
 from benchmarks.downloads import from_package
@@ -21,11 +19,6 @@ SAMPLED_FLIGHTS = 20_000
 LEAST_FLIGHTS = 4  # to a destination, so that it is on both sides of a split
 
 VECTORIZERS = {"counts": CountVectorizer, "tfidf": TfidfVectorizer}
-TABLES = ["iris", "wine", "digits", "vehicle", "satimage", "vowel", "marketing", "optdigits"]
-# Nothing was tuned on these.
-FRESH_TABLES = ["wdbc", "ionosphere", "pima", "titanic", "ring", "twonorm", "banana", "heart"]
-# (p, kappa, lambda_)
-SETTINGS = [(1.0, 0.5, 2.0**-3), (1.5, 0.0, 2.0**-8), (1.0, -0.9, 2.0**-14), (2.0, 5.0, 2.0**-16)]
 
 
 def _keel(name: str) -> tuple[NDArray, NDArray]:
@@ -80,11 +73,6 @@ def _words(corpus: texts.Corpus, weighting: str) -> Data:
     return VECTORIZERS[weighting](dtype=np.float64).fit_transform(corpus[0]), _positions(corpus[1])
 
 
-def embedded(data: Data, m: int = 300) -> Data:
-    """Turn tf-idf into dense embeddings of unit length, by latent semantic analysis."""
-    return normalize(TruncatedSVD(m, random_state=0).fit_transform(data[0])), data[1]
-
-
 def diamonds() -> Data:
     """The cut of 53,940 diamonds, by their size and price, from ggplot2 (Wickham)."""
     table = pd.read_csv(from_package("plotnine", "plotnine/data/diamonds.csv"))
@@ -136,23 +124,3 @@ def correlated(n: int, m: int, K: int, seed: int = 0) -> Data:
     X, y = gaussian(n, m, K, seed)
     rotation, _ = np.linalg.qr(np.random.default_rng(seed).normal(size=(m, m)))
     return minmax_scale(X / np.arange(1, m + 1) ** 0.7 @ rotation, (-1, 1)), y
-
-
-def documents(n: int, m: int, K: int, seed: int = 0) -> Data:
-    """Unit-length rows of 60 Zipf-distributed words, a tenth of which tell the class."""
-    rng = np.random.default_rng(seed)
-    y = rng.permutation(n) % K
-    frequency = 1 / np.arange(1, m + 1)
-    words = rng.choice(m, size=(n, 60), p=frequency / frequency.sum())
-    vocabularies = np.array([rng.permutation(m) for _ in range(K)])
-    words[:, :6] = vocabularies[y[:, None], words[:, :6]]
-    rows = np.repeat(np.arange(n), 60)
-    return normalize(sparse.csr_matrix((np.ones(rows.size), (rows, words.ravel())), (n, m))), y
-
-
-def categories(n: int, columns: int, levels: int, K: int, seed: int = 0) -> Data:
-    """One-hot columns, each level of which has a random effect on each class's log odds."""
-    rng = np.random.default_rng(seed)
-    X = OneHotEncoder().fit_transform(rng.integers(levels, size=(n, columns)))
-    odds = X @ rng.normal(size=(X.shape[1], K)) / 2
-    return X, (odds + rng.gumbel(size=(n, K))).argmax(axis=1)

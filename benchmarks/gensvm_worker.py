@@ -7,21 +7,28 @@ from time import perf_counter
 import numpy as np
 from gensvm import GenSVM
 
+TRIAL = 100  # iterations, whose time says how many fit within the limit
+BUDGET = 1.0  # seconds, within which the fit is repeated
+
 job = json.load(sys.stdin)
-X, y = np.array(job["X"]), np.array(job["y"])
+X, Xt, y = (np.array(job[name]) for name in ("X", "Xt", "y"))
 
 
-def fit(iterations: int) -> dict:
-    model = GenSVM(max_iter=iterations, random_state=0, **job["options"])
+def fit(model: GenSVM) -> float:
     start = perf_counter()
     model.fit(X, y)
-    seconds = perf_counter() - start
-    return {"seconds": seconds, "n_iter": int(model.n_iter_), "V": model.combined_coef_.tolist()}
+    return perf_counter() - start
 
 
-result = min((fit(job["iterations"]) for _ in range(3)), key=lambda run: run["seconds"])
-if result["n_iter"] >= job["iterations"]:
-    allowed = int(job["cap"] * result["n_iter"] / result["seconds"])
-    result = fit(allowed)
-    result["capped"] = result["n_iter"] >= allowed
+model = GenSVM(max_iter=TRIAL, random_state=0)
+seconds = min(fit(model), fit(model))
+model.set_params(max_iter=int(job["limit"] * model.n_iter_ / seconds))
+runs = [fit(model)]
+while sum(runs) < BUDGET:
+    runs.append(fit(model))
+result = {
+    "seconds": min(runs),
+    "cut_off": bool(model.n_iter_ >= model.max_iter),
+    "predicted": model.predict(Xt).tolist(),
+}
 json.dump(result, sys.stdout)

@@ -10,20 +10,30 @@ from tests.memory import peak
 
 Call = Callable[[], Any]
 
+SLOW = 2.0  # seconds
+LEAST_RUNS = 3
+
 
 def race(*calls: Call, budget: float = 0.4) -> list[float]:
     """Return each call's least time, over rounds in which they take turns.
 
-    The first call is ours, and is run once beforehand so that compiling is not timed.
+    A call drops out once it has had its share of `budget` seconds and `LEAST_RUNS` runs. One that
+    is slow runs once, or twice if it is the first: that one is ours, and may have had to compile.
     """
-    calls[0]()
-    best, start = [np.inf] * len(calls), perf_counter()
-    for round_ in range(1000):
-        for index, call in enumerate(calls):
-            best[index] = min(best[index], once(call)[0])
-        if perf_counter() - start > (budget if round_ >= 2 else 10 * budget):
-            break
-    return best
+    runs: list[list[float]] = [[] for _ in calls]
+
+    def finished(index: int) -> bool:
+        seconds = runs[index]
+        if min(seconds) > SLOW:
+            return index > 0 or len(seconds) > 1
+        return len(seconds) >= LEAST_RUNS and sum(seconds[1:]) > budget / len(calls)
+
+    running = list(range(len(calls)))
+    while running:
+        for index in running:
+            runs[index].append(once(calls[index])[0])
+        running = [index for index in running if not finished(index)]
+    return [min(seconds) for seconds in runs]
 
 
 def once(call: Call) -> tuple[float, Any]:
@@ -39,7 +49,7 @@ def megabytes(call: Call) -> str:
 
 def size(data: tuple[Any, Any]) -> str:
     X, y = data
-    return f"{X.shape[0]:,} x {X.shape[1]:,}, {y.max() + 1}"
+    return f"{X.shape[0]:,} x {X.shape[1]:,}, {np.unique(y).size}"
 
 
 def ms(seconds: float) -> str:

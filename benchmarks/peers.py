@@ -1,4 +1,4 @@
-"""The peers that run outside this interpreter: the `gensvm` C library, and CRDA's R code."""
+"""The peers that run outside this interpreter: in C, in Octave and in R."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from benchmarks.downloads import PEERS
 HERE = Path(__file__).parent
 GENSVM = PEERS / "gensvm" / "bin" / "python"
 R_SOURCE = os.environ.get("CRDA_R_SOURCE", "")
+MATLAB_SOURCE = os.environ.get("MSVMMAJ_SOURCE", "")
 ONE_THREAD = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
 
 
@@ -35,11 +36,42 @@ def has_r() -> bool:
     return found
 
 
-def gensvm(X: NDArray, y: NDArray, **job: Any) -> dict[str, Any]:
-    """Run a job of gensvm_worker.py."""
-    request = json.dumps({"X": X.tolist(), "y": y.tolist(), **job})
+def has_octave() -> bool:
+    found = bool(shutil.which("octave-cli")) and Path(MATLAB_SOURCE).is_file()
+    if not found:
+        print(
+            "\nMissing: GenSVM's MATLAB code. Install Octave, and set MSVMMAJ_SOURCE to the "
+            "authors' file msvmmaj.m."
+        )
+    return found
+
+
+def gensvm(X: NDArray, Xt: NDArray, y: NDArray, limit: float) -> dict[str, Any]:
+    """Return what gensvm_worker.py finds within about `limit` seconds."""
+    request = json.dumps({"X": X.tolist(), "Xt": Xt.tolist(), "y": y.tolist(), "limit": limit})
     command: list[Any] = [GENSVM, "-W", "ignore", HERE / "gensvm_worker.py"]
     return json.loads(subprocess.check_output(command, input=request, text=True, env=ONE_THREAD))
+
+
+def msvmmaj(X: NDArray, y: NDArray, limit: float) -> tuple[float, NDArray] | None:
+    """Return the seconds and the V of the authors' msvmmaj, or None if it exceeds `limit`."""
+    with TemporaryDirectory() as folder:
+        np.savetxt(Path(folder) / "data", np.column_stack([X, y]))
+        source = Path(MATLAB_SOURCE).resolve().parent
+        command: list[Any] = ["octave-cli", "--norc", "--no-history", HERE / "original.m", source]
+        try:
+            subprocess.run(
+                command,
+                cwd=folder,
+                env=ONE_THREAD,
+                stdout=subprocess.DEVNULL,
+                timeout=limit,
+                check=True,
+            )
+        except subprocess.TimeoutExpired:
+            return None
+        seconds, V = (np.loadtxt(Path(folder) / name, ndmin=2) for name in ("seconds", "V"))
+    return seconds.item(), V
 
 
 def r_search(X: NDArray, y: NDArray, folds: NDArray, kgrid: NDArray) -> tuple[float, NDArray]:
