@@ -53,16 +53,13 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from decimal import Decimal
 from functools import cached_property, lru_cache, partial, reduce
 from itertools import count, islice
-from numbers import Real
+from numbers import Number, Real
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache
-from numba.core.sigutils import normalize_signature
 from numpy.typing import ArrayLike, NDArray
 from scipy import linalg, sparse
 from scipy.linalg import blas, lapack
@@ -84,9 +81,6 @@ __all__ = [
     "msvm_path",
     "msvm_predict",
     "msvmmaj",
-    "njit_cached",
-    "read_array",
-    "read_table",
 ]
 
 Array = NDArray[Any]
@@ -358,7 +352,7 @@ def msvm_predict(X: Matrix, W: ArrayLike, t: ArrayLike, classes: ArrayLike | Non
     nearest = _nearest_vertices(X, W, t)
     if classes is None:
         return nearest + 1
-    return _flat("classes", read_array("classes", classes), t.size + 1)[nearest]
+    return _flat("classes", _array("classes", classes), t.size + 1)[nearest]
 
 
 def group_weights(y: ArrayLike) -> Array:
@@ -415,48 +409,38 @@ def _test_objects(X: Matrix, m: int) -> Matrix:
 # ---- Shared with crda_numba.py: compiling --------------------------------------------------------
 
 
-class _ForgivingCache(FunctionCache):
-    """Numba's disk cache, in which whatever goes wrong only costs compiling again."""
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        with self._emptied_on_failure():
-            overload = super().load_overload(sig, target_context)
-            # Two processes that compile for different types can claim the same data file.
-            if overload and overload.signature.args == normalize_signature(sig)[0]:
-                return overload
-        return None
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with self._emptied_on_failure():
-            super().save_overload(sig, data)
-
-    @contextmanager
-    def _emptied_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:  # unpickling a damaged file can raise anything
-            with suppress(OSError):
-                self.flush()
-
-
 def _compiled(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function, and cache it on disk where that is possible."""
     # The cache is only good for the import name that wrote it, so file it under that name.
     function.__qualname__ = f"{__name__}.{function.__name__}"
     jit = numba.njit(nogil=True, error_model="numpy", fastmath=_FASTMATH, **options)
-    kernel: Any = jit(function)
+    loop: Any = jit(function)
     if __name__ in sys.modules:  # a module that was loaded by its path has no import name
-        with suppress(RuntimeError, OSError):  # no writable folder
-            kernel._cache = _ForgivingCache(function)
-    return kernel
+        with suppress(RuntimeError, OSError, AttributeError):  # no folder, or a changed Numba
+            loop.enable_caching()
+            cache = loop._cache
+            cache.load_overload = _forgiving(cache.load_overload, cache.flush)
+            cache.save_overload = _forgiving(cache.save_overload, cache.flush)
+    return loop
+
+
+def _forgiving(access: Callable[..., Any], empty: Callable[[], None]) -> Callable[..., Any]:
+    """Make a read or write of the cache that fails cost no more than compiling again."""
+
+    def attempt(types: Any, *arguments: Any) -> Any:
+        try:
+            code = access(types, *arguments)
+            # Two processes that compile for different types can claim the same file.
+            return code if code and code.signature.args == types else None
+        except Exception:  # unpickling a damaged file can raise anything
+            with suppress(OSError):
+                empty()
+            return None
+
+    return attempt
 
 
 # ---- End of the shared part ----------------------------------------------------------------------
-
-
-def njit_cached(function: Callable[..., Any]) -> Any:
-    """Compile a function as this module's own are, for code that builds on it."""
-    return _compiled(function)
 
 
 # ---- The paper's method --------------------------------------------------------------------------
@@ -3081,85 +3065,44 @@ def _auto(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
 
 _BATCH_CELLS = 2**20  # the numbers that prediction works on at a time
 _MIN_BATCH = 256  # samples that are worth a matrix product, however long they are
-_MISSING = ("None", "nan", "<NA>", "NaT")  # how Python, NumPy and pandas print a missing entry
 
 
-def read_array(name: str, value: Any) -> Array:
-    """Return `value` as a NumPy array of one plain type. Errors call it `name`.
-
-    Missing entries that the conversion would hide, such as masked ones, are refused.
-    """
-    if type(value) is np.ndarray and value.dtype.kind not in "OT":
-        return value
-    if _is_a(value, "scipy.sparse", "sparray", "spmatrix"):
-        raise TypeError(f"{name} is sparse, but must be a dense array; pass {name}.toarray()")
-    if _is_a(value, "anndata", "AnnData", "Raw"):
+def _array(name: str, value: Any) -> Array:
+    """Convert to an array of numbers or of text. Errors call it `name`."""
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise _missing(name, value, value.shape, int(value.mask.argmax()))
+    if hasattr(type(value), "obs_names"):  # NumPy would descend into its rows without end
         raise TypeError(f"{name} is an AnnData object; pass its .X, or its .to_df() to keep names")
     try:
-        masked = np.ma.array(value, copy=False)
+        array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular, with rows of one length") from error
-    if np.ma.is_masked(masked):
-        raise _missing(name, value, masked.shape, int(masked.mask.argmax()))
-    array = np.asarray(masked)
-    if array.dtype.kind in ("T" if isinstance(value, np.ndarray) else "US"):
-        array = np.array(value, dtype=object)  # NumPy spells ["a", nan] as ["a", "nan"]
-    if array.dtype != object or not array.size:
+    if array.dtype.kind not in ("OT" if array is value else "OTUS"):
         return array
-
-    kinds = set(map(type, array.flat))
-    if all(issubclass(kind, Real | np.bool_ | Decimal) for kind in kinds):
-        array = np.array(array.tolist())
+    entries = np.asarray(value, object)  # as text, NumPy would spell ["a", nan] ["a", "nan"]
+    kinds = set(map(type, entries.flat))
+    if all(issubclass(kind, str | bytes) for kind in kinds):
+        return array if array.dtype.kind in "US" else entries
+    if all(issubclass(kind, Number | np.bool_ | None) for kind in kinds):
+        array = np.array(entries.tolist())
         return array.astype(float) if array.dtype == object else array
-    if any(all(issubclass(kind, text) for kind in kinds) for text in (str, bytes)):
-        return array
-    for index, entry in enumerate(array.flat):
-        if not isinstance(entry, str) and str(entry) in _MISSING:
-            raise _missing(name, value, array.shape, index)
-    found = ", ".join(sorted(kind.__name__ for kind in kinds))
     raise TypeError(
-        f"{name} holds entries of type {found}, but an argument must be all strings or all "
-        "real numbers; convert them to one plain type"
+        f"{name} must be a dense array of real numbers or of strings, with none missing, but "
+        f"holds the types {', '.join(sorted(kind.__name__ for kind in kinds))}"
     )
-
-
-def _is_a(value: Any, library: str, *classes: str) -> bool:
-    """Do `isinstance` without importing the library, which is loaded if `value` comes from it."""
-    module = sys.modules.get(library)
-    return any(isinstance(value, getattr(module, name, ())) for name in classes)
-
-
-def _by_column_type(name: str, value: Any) -> Any:
-    """Convert a table whose columns have their own types. Leave any other value as it is.
-
-    Left to themselves, pandas mixes booleans and floats as Python objects, polars takes dates
-    for numbers, and pyarrow copies slowly.
-    """
-    if _is_a(value, "pandas", "DataFrame"):
-        dtypes = set(value.dtypes)
-        if all(dtype.kind in "biuf" for dtype in dtypes):
-            common = np.result_type(np.float32, *(dtype.type for dtype in dtypes))
-            return value.to_numpy(common, na_value=np.nan)
-    elif _is_a(value, "polars", "DataFrame"):
-        if any(dtype.is_temporal() for dtype in set(value.dtypes)):
-            raise TypeError(f"{name} must hold real numbers, not dates")
-    elif _is_a(value, "pyarrow", "Table", "RecordBatch"):
-        complete = not any(column.null_count for column in value.columns)
-        if complete:
-            return np.array([np.asarray(column) for column in value.columns]).T
-    return value
 
 
 def _real(name: str, value: Any) -> Array:
     """Convert to an array of real numbers, which may be NaN or infinite."""
-    array = read_array(name, _by_column_type(name, value))
-    if not array.size:
-        return np.empty(array.shape)
-    if array.dtype.kind == "c":
-        raise ValueError(f"Complex data not supported: {name} must hold real numbers")
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, not text or dates")
-    return array
+    types = set(value.dtypes) if hasattr(type(value), "iloc") and value.ndim == 2 else set()
+    if types and all(dtype.kind in "biuf" for dtype in types):
+        # Left to itself, pandas would make Python objects of booleans beside floats.
+        common = np.result_type(np.float32, *(dtype.type for dtype in types))
+        return value.to_numpy(common, na_value=np.nan)
+    array = _array(name, value)
+    if array.size and array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not text, dates or complex numbers")
+    return array if array.size else np.empty(array.shape)
 
 
 def _numbers(name: str, value: Any) -> Array:
@@ -3191,60 +3134,39 @@ def _first_missing(name: str, array: Array) -> int | None:
 
 def _missing(name: str, value: Any, shape: tuple[int, ...], index: int) -> ValueError:
     """Return the error for a missing entry of `value`, at a flat index."""
-    places = [f"entry {index}"]
+    place = f"entry {index}"
     if len(shape) == 2:
         row, column = divmod(index, shape[1])
-        places = [_place("row", row, _names(value, 0)), _place("column", column, _names(value, 1))]
+        rows, columns = _names(value, 0), _names(value, 1)
+        place = f"row {row}" + ("" if rows is None else f" ({rows[row]!r})")
+        place += f", column {column}" + ("" if columns is None else f" ({columns[column]!r})")
     return ValueError(
         f"{name} has values that are missing or not finite (NaN, inf, None or masked), "
-        f"first in {', '.join(places)}; drop or impute them"
+        f"first in {place}; drop or impute them"
     )
 
 
-def _place(word: str, position: int, names: Array | None) -> str:
-    return f"{word} {position}" if names is None else f"{word} {position} ({names[position]!r})"
-
-
 def _names(table: Any, axis: int) -> Array | None:
-    """Return the names along an axis of a table or a pandas Series, or None if it has none."""
-    if _is_a(table, "pandas", "DataFrame", "Series"):
+    """Return the names along an axis of a table or a vector, or None if it has none."""
+    kind, names = type(table), None  # a table's own attributes include its columns
+    if hasattr(kind, "axes"):  # pandas
         names = table.axes[axis]
-    elif _is_a(table, "xarray", "DataArray") and table.ndim:
+    elif hasattr(kind, "indexes") and table.dims:  # xarray
         names = table.indexes.get(table.dims[axis])
-    elif axis == 0:
-        names = None
-    elif _is_a(table, "pyarrow", "Table", "RecordBatch"):
-        names = table.column_names
-    else:
-        names = getattr(table, "columns", None)  # polars, and the libraries that follow pandas
-    return None if names is None else np.fromiter(names, object)
-
-
-def _check_features(name: str, found: Array | None, expected: Array | None) -> None:
-    """Refuse feature names that differ from the training data's, if both have names."""
-    if found is None or expected is None:
-        return
-    for given, wanted in zip(found, expected, strict=False):
-        if str(given) != str(wanted):  # as text, since a missing name equals nothing
-            raise ValueError(
-                f"{name} has feature {given!r} where the training data had {wanted!r}; pass the "
-                f"same {len(expected)} features in the same order (or {name}.T if it is the "
-                "other way round)"
-            )
+    elif axis != 0:  # pyarrow, and polars
+        names = getattr(table, "column_names", None) or getattr(table, "columns", None)
+    return None if names is None else np.array(names, object)
 
 
 def _check_order(name: str, table: Any, axis: int, **vectors: Any) -> None:
-    """Refuse a pandas vector that has the ids of the samples along `axis` in another order.
+    """Refuse a vector that has the ids of the samples along `axis` in another order.
 
     Numbers are no ids: such an index is often left over from a shuffle or a subset.
     """
     for label, vector in vectors.items():
-        if not _is_a(vector, "pandas", "Series", "DataFrame") or vector.empty:
-            continue
-        along = int(np.argmax(vector.shape))
-        if isinstance(vector.axes[along][0], Real):
-            continue
-        ours, theirs = _names(table, axis), _names(vector, along)
+        shape = getattr(vector, "shape", ())
+        theirs = _names(vector, shape.index(max(shape))) if shape and all(shape) else None
+        ours = None if theirs is None or isinstance(theirs[0], Real) else _names(table, axis)
         if ours is None or theirs is None or ours.size != theirs.size:
             continue
         pairs = zip(map(str, ours), map(str, theirs), strict=True)
@@ -3288,7 +3210,7 @@ def _count(name: str, value: Any, least: int, most: float = math.inf) -> int:
 
 def _labels(y: Any) -> tuple[Array, Array]:
     """Return the sorted classes, and each label's position among them."""
-    y = _flat("y", read_array("y", y))
+    y = _flat("y", _array("y", y))
     if y.size == 0:
         raise ValueError("y is empty; there are no samples")
     if y.dtype.kind not in "biuOUS" and (_numbers("y", y) % 1).any():
@@ -3313,29 +3235,17 @@ def _batches(n: int, cells_per_sample: int) -> list[slice]:
 # ---- GenSVM's own input checks -------------------------------------------------------------------
 
 
-def read_table(
-    X: Matrix, feature_names: Array | None = None, **per_object: Any
-) -> tuple[Matrix, Array | None]:
-    """Check and convert a table as `msvm_fit` does, for code that builds on this module.
-
-    Parameters
-    ----------
-    X : array_like, table or sparse matrix, (n, m)
-    feature_names : ndarray, optional
-        The names that the columns must have, if they have any.
-    **per_object
-        Vectors such as `y`. If they and `X` have text ids, those must be in the same order.
-
-    Returns
-    -------
-    X : ndarray or csr_array
-        Finite real numbers. It may share memory with the input.
-    feature_names : ndarray or None
-    """
-    names = _names(X, axis=-1)
-    _check_features("X", names, feature_names)
-    _check_order("X", X, axis=0, **per_object)
-    return _table("X", X), names
+def _check_features(name: str, found: Array | None, expected: Array | None) -> None:
+    """Refuse feature names that differ from the training data's, if both have names."""
+    if found is None or expected is None:
+        return
+    for given, wanted in zip(found, expected, strict=False):
+        if str(given) != str(wanted):  # as text, since a missing name equals nothing
+            raise ValueError(
+                f"{name} has feature {given!r} where the training data had {wanted!r}; pass the "
+                f"same {len(expected)} features in the same order (or {name}.T if it is the "
+                "other way round)"
+            )
 
 
 def _table(name: str, X: Any) -> Matrix:
@@ -3413,9 +3323,10 @@ def _positions(y: Any, K: int) -> Array:
 
 
 def _read_fit(
-    X: Any, y: Any, rho: Any, lambdas: list[Any], seedV: Any, options: _Options
+    X: Any, y: Any, rho: Any, lambdas: list[float], seedV: Any, options: _Options
 ) -> tuple[_Task, _Objects]:
-    X, names = read_table(X, y=y, rho=rho)
+    _check_order("X", X, axis=0, y=y, rho=rho)
+    X, names = _table("X", X), _names(X, axis=-1)
     task = _task(X.shape, y, rho, lambdas, seedV)._replace(feature_names=names)
     return task, _linear_objects(X, task, options)
 
