@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils import check_array, check_consistent_length, check_X_y, column_or_1d
+from sklearn.utils import check_array, check_consistent_length, column_or_1d, indexable
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from msvm_numba import read_array, read_table
+from msvm_numba import _check_features, _check_order, _first_missing, _missing, _names, _table
+from msvm_numba import read_array as _array
 
 Array = NDArray[Any]
 
@@ -21,7 +23,7 @@ class Classifier(ClassifierMixin):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of the samples that get their own label."""
-        read_table(X, y=y, sample_weight=sample_weight)
+        _check_order("X", X, axis=0, y=y, sample_weight=sample_weight)
         return super().score(X, y, sample_weight)
 
 
@@ -38,46 +40,77 @@ def all_or_nothing(estimator: BaseEstimator) -> Iterator[None]:
 
 def _vector(name: str, value: Any) -> Array:
     """Convert as the modules do. scikit-learn would read ["a", nan] as text, and Int64 as float."""
-    array = read_array(name, value)
+    array = _array(name, value)
     return array[0] if array.shape == (1, array.size) else array
 
 
 def training_data(
-    estimator: BaseEstimator, X: Any, y: Any, sparse: bool, **per_sample: Any
+    estimator: BaseEstimator, X: Any, y: Any, *, convert: bool = True, **per_sample: Any
 ) -> tuple[Any, Array]:
     """Check X and y, and note the features on the estimator.
 
     `per_sample` holds the fit's other vectors, such as `groups`, whose ids must be in X's order.
     """
-    # scikit-learn notes only names that are strings, and `_columns` holds any.
-    table, estimator._columns = read_table(X, y=y, **per_sample)
-    validate_data(estimator, _as_noted(X, table, estimator._columns), y, skip_check_array=True)
-    y = _vector("y", y)
-    if table.shape[0] != y.size == table.shape[1]:
+    _check_order("X", X, axis=0, y=y, **per_sample)
+    estimator._columns = _columns(X)  # scikit-learn notes only names that are strings
+    samples = table(X, least=2) if convert else indexable(X)[0]
+    _validate(estimator, X, samples, y=y)
+    X, y = samples, column_or_1d(_vector("y", y), warn=True)
+    if length(X) != y.size:
         raise ValueError(
-            f"X has shape {table.shape} and y {y.shape}; X must be samples x features (pass X.T)"
+            f"X has {length(X)} samples and y has {y.size}; X must be samples x features (pass "
+            "X.T if it is the other way round)"
         )
-    table, y = check_X_y(
-        table, y, sparse, ensure_all_finite=False, ensure_min_samples=2, estimator=estimator
-    )
-    if y.dtype.kind not in "biuU":  # which can only be labels; the check is slow
+    if y.dtype.kind not in "biuUO":  # which can only be labels; the check is slow
         check_classification_targets(y)
-    return table, y
+    return X, y
 
 
-def test_data(estimator: BaseEstimator, X: Any, sparse: bool) -> Any:
+def test_data(estimator: BaseEstimator, X: Any, *, convert: bool = True, **_: Any) -> Any:  # noqa: PT028
     """Check that the estimator is fitted, and that X has its features."""
     check_is_fitted(estimator)
-    table, names = read_table(X, estimator._columns)
-    validate_data(estimator, _as_noted(X, table, names), reset=False, skip_check_array=True)
-    if sparse:
-        return table
-    return check_array(table, ensure_all_finite=False, ensure_min_samples=0, estimator=estimator)
+    _check_features("X", _columns(X), estimator._columns)
+    samples = table(X) if convert else indexable(X)[0]
+    _validate(estimator, X, samples, reset=False)
+    return samples
 
 
-def _as_noted(X: Any, table: Any, names: Array | None) -> Any:
-    """Return what scikit-learn should read the features from: X only if it names them."""
-    return table if names is None else X
+def table(X: Any, least: int = 0) -> Any:
+    """Convert at least so many samples to finite numbers, in an array or a canonical CSR array."""
+    # scikit-learn would ignore a mask, and refuses the others or gets lost in them.
+    unusual = isinstance(X, np.ma.MaskedArray | np.matrix) or hasattr(type(X), "obs_names")
+    readable = _table("X", X) if unusual or _has_repeated_names(X) else X
+    array = check_array(readable, True, ensure_all_finite=False, ensure_min_samples=least)
+    array = array.astype(float) if array.dtype == np.longdouble else array  # which Numba lacks
+    if sparse.issparse(array):
+        return _table("X", array)
+    if (index := _first_missing("X", array)) is not None:
+        raise _missing("X", X, array.shape, index)
+    return array
+
+
+def _validate(estimator: BaseEstimator, X: Any, samples: Any, **options: Any) -> None:
+    """Have scikit-learn note or check the features, if the samples have any."""
+    X = samples if _columns(X) is None or _has_repeated_names(X) else X
+    validate_data(estimator, X, skip_check_array=True, ensure_2d=_is_2d(X), **options)
+
+
+def _is_2d(X: Any) -> bool:
+    return len(getattr(X, "shape", ())) == 2
+
+
+def _columns(X: Any) -> Array | None:
+    return _names(X, axis=1) if _is_2d(X) else None
+
+
+def _has_repeated_names(X: Any) -> bool:
+    names = _columns(X)
+    return names is not None and len(set(names)) < names.size
+
+
+def length(X: Any) -> int:
+    """Count the samples of a list, a table or a sparse matrix."""
+    return X.shape[0] if hasattr(X, "shape") else len(X)
 
 
 def weights(sample_weight: Any, y: Array) -> Array:

@@ -1,13 +1,11 @@
-"""The grids of `MSVMClassifierCV`: its presets, a grid's candidates, and which share work."""
+"""The grids of `MSVMClassifierCV`: its presets, and a grid's candidates."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from numbers import Real
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from sklearn.model_selection import ParameterGrid
 
-from ._msvm import MSVMClassifier
+from ._kernels import READ_BY
 
 Params = dict[str, Any]
 
@@ -33,17 +31,8 @@ PRESETS: dict[str, Any] = {
     ],
     "small": _HINGES | {"lmd": [1e-8, 1e-6, 1e-4, 1e-2, 1.0]},
     "full": _HINGES | {"lmd": [2.0**power for power in range(-18, 19, 2)]},
+    "rbf": {"kernel": ["rbf"], "gamma_factor": [0.25, 1.0, 4.0], "lmd": [1e-6, 1e-5, 1e-4, 1e-3]},
 }
-# The kernels on which each of these parameters has an effect
-_READ_BY = {"gamma": ("rbf", "poly", "sigmoid"), "degree": ("poly",), "coef0": ("poly", "sigmoid")}
-
-
-class Path(NamedTuple):
-    """Candidates that differ in `lmd` alone, and their positions in the grid."""
-
-    estimator: MSVMClassifier
-    lmds: list[float]
-    positions: list[int]
 
 
 def preset(name: str, **axes: Any) -> list[Params]:
@@ -61,55 +50,21 @@ def preset(name: str, **axes: Any) -> list[Params]:
 
 
 def candidates(param_grid: Any) -> list[Params]:
-    """List the parameters of each candidate, in `GridSearchCV`'s order."""
-    grid = list(ParameterGrid(_parts(param_grid)))
+    """List the parameters of each candidate, in `GridSearchCV`'s order.
+
+    A grid, or a part of one, that has no `lmd` gets the default path.
+    """
+    grid = list(ParameterGrid([{**PRESETS["path"], **part} for part in _parts(param_grid)]))
     if not grid:
         raise ValueError("param_grid is empty")
-    for name, kernels in _READ_BY.items():
+    for name, kernels in READ_BY.items():
         _refuse_idle(name, kernels, [params for params in grid if name in params])
     return grid
 
 
-def has_precomputed(param_grid: Any) -> bool:
-    """Tell whether any candidate takes X for a kernel matrix."""
-    return any("precomputed" in list(part.get("kernel", ())) for part in _parts(param_grid))
-
-
-def families(grid: list[Params], n_threads: int | None) -> list[list[Path]]:
-    """Sort the candidates into paths of `lmd`, and those into families that share their starts."""
-
-    def path(positions: list[int]) -> Path:
-        estimator = MSVMClassifier()
-        lmds = [grid[position].get("lmd", estimator.lmd) for position in positions]
-        estimator.set_params(**grid[positions[0]])
-        if n_threads is not None:
-            estimator.n_threads = n_threads
-        return Path(estimator, lmds, positions)
-
-    def alike(positions: Iterable[int], *free: str) -> list[list[int]]:
-        """Group the candidates that differ only in the `free` parameters."""
-        groups = defaultdict(list)
-        for position in positions:
-            fixed = [item for item in grid[position].items() if item[0] not in free]
-            groups[frozenset((name, _identity(value)) for name, value in fixed)].append(position)
-        return list(groups.values())
-
-    found = []
-    for family in alike(range(len(grid)), "lmd", "class_weight", "p"):
-        by_p = alike(family, "lmd", "class_weight")  # other weights move a fit less than another p
-        found.append([path(members) for same_p in by_p for members in alike(same_p, "lmd")])
-    return found
-
-
-def _identity(value: Any) -> Any:
-    """Return a key for a parameter's value, which may be a dict."""
-    return value if isinstance(value, str | Real) else id(value)
-
-
-def precedence(params: Params) -> tuple[float, str]:
-    """Order tied candidates: by falling `lmd`, and then by anything but their place in the grid."""
-    candidate = MSVMClassifier(**params)
-    return -candidate.lmd, repr(sorted(vars(candidate).items()))
+def choices(param_grid: Any, name: str, default: Any) -> list[Any]:
+    """List the values that the candidates have for one parameter."""
+    return [value for part in _parts(param_grid) for value in part.get(name, [default])]
 
 
 def _parts(param_grid: Any) -> Any:

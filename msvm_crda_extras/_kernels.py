@@ -7,14 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 from scipy.spatial.distance import cdist
+from sklearn.utils import _safe_indexing  # it is in scikit-learn's public reference
 from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
-from msvm_numba import njit_cached
+from msvm_numba import _compiled
 
-from ._common import Array
+from ._common import Array, length
 
 KERNELS = ("linear", "rbf", "poly", "sigmoid", "precomputed")
+# The kernels on which each of these parameters has an effect
+READ_BY = {
+    "gamma": ("rbf", "poly", "sigmoid"),
+    "gamma_factor": ("rbf", "poly", "sigmoid"),
+    "degree": ("poly",),
+    "coef0": ("poly", "sigmoid"),
+}
 
 _BATCH = 256  # test samples per block
 _LANDMARKS = 384  # and support vectors, so that the block stays in the processor's cache
@@ -43,10 +51,14 @@ class Kernel(NamedTuple):
         lifted = self._lifted(X, X)
 
         def block(rows: Array, columns: Array) -> Array:
-            others = lifted if columns.size == X.shape[0] else lifted[columns]
-            return self._values(lifted[rows], others)
+            others = lifted if columns.size == length(X) else self.take(lifted, columns)
+            return self._values(self.take(lifted, rows), others)
 
         return block
+
+    def take(self, X: Any, rows: Array | slice) -> Any:
+        """Return some samples. A callable's stay in the user's own kind of container."""
+        return _safe_indexing(X, rows) if callable(self.function) else X[rows]
 
     def times(self, X: Any, landmarks: Any, W: Array) -> Iterator[Array]:
         """Yield ``k(X, landmarks) @ W``, for a batch of samples at a time.
@@ -56,10 +68,10 @@ class Kernel(NamedTuple):
         precomputed = self.function == "precomputed"
         lifted = landmarks if precomputed else self._lifted(landmarks, landmarks)
         parts = [slice(start, start + _LANDMARKS) for start in range(0, len(W), _LANDMARKS)]
-        others = [lifted[part] for part in parts]
-        for start in range(0, max(1, X.shape[0]), _BATCH):
-            batch = X[start : start + _BATCH]
-            total = np.zeros((batch.shape[0], W.shape[1]))
+        others = [self.take(lifted, part) for part in parts]
+        for start in range(0, max(1, length(X)), _BATCH):
+            batch = self.take(X, slice(start, start + _BATCH))
+            total = np.zeros((length(batch), W.shape[1]))
             batch = batch if precomputed else self._lifted(batch, landmarks)
             for part, other in zip(parts, others, strict=True):
                 total += (batch[:, other] if precomputed else self._values(batch, other)) @ W[part]
@@ -76,6 +88,8 @@ class Kernel(NamedTuple):
         exponents. That loses digits far from the origin, so the first landmark becomes the origin,
         in the features where that keeps the zeros.
         """
+        if callable(self.function):
+            return X
         X = X.astype(float, copy=False)
         if self.function != "rbf":
             return X
@@ -89,8 +103,8 @@ class Kernel(NamedTuple):
 
     def _values(self, rows: Any, others: Any) -> Array:
         if callable(self.function):
-            values = np.asarray(_dense(self.function(rows, others)))
-            if values.shape != (shape := (rows.shape[0], others.shape[0])):
+            values = np.asarray(_dense(self.function(rows, others)), float)
+            if values.shape != (shape := (length(rows), length(others))):
                 raise ValueError(f"kernel(A, B) must have the shape {shape}, not {values.shape}")
             return values
         if self.function == "rbf":
@@ -169,7 +183,7 @@ def _power(base: Array, degree: int) -> Array:
     return half * base if degree % 2 else half
 
 
-@njit_cached
+@_compiled
 def _exponentiate(x: Array) -> None:
     """Overwrite x with exp(min(x, 0)).
 

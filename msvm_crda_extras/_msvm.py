@@ -1,20 +1,21 @@
 """GenSVM as a scikit-learn classifier."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_scalar
+from sklearn.utils.metaestimators import available_if
 
-from msvm_numba import MAX_MAGNITUDE, MSVMFit, SimplexGen, msvm_kernel_path, msvm_path
+from msvm_numba import MSVMFit, SimplexGen, _count, _kernel_path, _linear_path, _scalar
 
+from ._calibration import probabilities, splits, temperature
 from ._common import (
     Array,
     Classifier,
@@ -25,10 +26,9 @@ from ._common import (
     training_data,
     weights,
 )
-from ._kernels import KERNELS, Kernel, KernelFactor, default_gamma
+from ._kernels import KERNELS, READ_BY, Kernel, KernelFactor, default_gamma
 
 _PATH_CELLS = 2**23  # the most coefficients that a path's waiting models hold between them
-_TIGHT_EPSILON = 1e-8  # up to this, a fit ends so near the optimum that its start does not show
 
 
 class Training(NamedTuple):
@@ -36,9 +36,36 @@ class Training(NamedTuple):
 
     X: Any
     y: Array
-    w: Array
+    rho: Array
     rows: Array
     kernel: Kernel | None
+    total_weight: float
+
+    def part(self, rows: Array) -> "Training":
+        """Return some of the samples, with `rows` that count among these."""
+        if self.kernel and self.kernel.function == "precomputed":
+            X = self.X[np.ix_(rows, rows)]
+        else:
+            X = self.samples(rows)
+        return self._replace(X=X, y=self.y[rows], rho=self.rho[rows], rows=rows)
+
+    def samples(self, rows: Array) -> Any:
+        """Return some rows of X."""
+        return self.kernel.take(self.X, rows) if self.kernel else self.X[rows]
+
+
+def penalty(lmd: Any, total_weight: float) -> float:
+    """Return the number that `lmd` stands for. "auto" is `SVC`'s C = 1."""
+    if isinstance(lmd, str) and lmd == "auto":
+        return 1 / (2 * total_weight)
+    return _scalar("lmd", lmd, lambda x: x > 0, "'auto' or a positive number")
+
+
+def _is_calibrated(estimator: "MSVMClassifier") -> bool:
+    fitted_without = hasattr(estimator, "result_") and not hasattr(estimator, "temperature_")
+    if not estimator.probability or fitted_without:
+        raise AttributeError("predict_proba needs a fit with probability=True")
+    return True
 
 
 class MSVMClassifier(Classifier, BaseEstimator):
@@ -48,8 +75,9 @@ class MSVMClassifier(Classifier, BaseEstimator):
     ----------
     p : float
         From 1 to 2. The norm that combines a sample's errors.
-    lmd : float
-        Above 0. The penalty, `lambda_` in `msvm_numba`.
+    lmd : "auto" or float
+        Above 0. The penalty, `lambda_` in `msvm_numba`. "auto" is `SVC`'s C = 1, which is
+        1 / (2 x the sum of the sample weights).
     kappa : float
         Above -1. The hinge is quadratic for margins from ``-kappa`` to 1.
     epsilon : float
@@ -57,7 +85,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
     class_weight : dict or "balanced", optional
         A factor on the weights of each class's samples.
     kernel : {"linear", "rbf", "poly", "sigmoid", "precomputed"} or callable
-        A callable takes two tables of samples, and returns the matrix of their kernel values.
+        A callable takes two parts of X, as it was given, and returns their kernel matrix.
     gamma, degree, coef0
         The kernel's parameters, as for `sklearn.svm.SVC`.
     warm_start : bool
@@ -70,6 +98,10 @@ class MSVMClassifier(Classifier, BaseEstimator):
         Print the loss at each iteration.
     cache_size : float
         The most megabytes in which to keep kernel values. It changes the time, not the model.
+    gamma_factor : float
+        Multiplies `gamma`, so that a grid can try widths around "scale" in any unit.
+    probability : bool
+        Offer `predict_proba`. Calibrating it takes five more fits, and changes no label.
 
     Attributes
     ----------
@@ -84,6 +116,10 @@ class MSVMClassifier(Classifier, BaseEstimator):
     support_vectors_, dual_coef_ : ndarray, (n_support, n_features) and (K, n_support)
         Another kernel's scores are ``kernel(X, support_vectors_) @ dual_coef_.T + intercept_``.
         A precomputed kernel has no vectors, and uses its columns `support_`.
+    lmd_, gamma_ : float
+        The numbers used. Only "rbf", "poly" and "sigmoid" have a `gamma_`.
+    temperature_ : float
+        With `probability`, what the class scores are divided by before the softmax.
     n_iter_ : int
     result_ : msvm_numba.MSVMFit
         With a kernel, its features are the kernel values with the support vectors.
@@ -99,13 +135,15 @@ class MSVMClassifier(Classifier, BaseEstimator):
     solver = "auto"
     verbose: int = 0
     cache_size: float = 1000
+    gamma_factor = 1.0
+    probability = False
 
     def __init__(
         self,
-        p: float = 1.0,
-        lmd: float = 1e-5,
-        kappa: float = 0.5,
-        epsilon: float = 3e-10,
+        p: float = 2.0,
+        lmd: float | str = "auto",
+        kappa: float = -0.5,
+        epsilon: float = 1e-6,
         class_weight: dict[Any, float] | str | None = None,
         kernel: str | Callable[[Any, Any], Any] = "linear",
         gamma: str | float = "scale",
@@ -118,6 +156,8 @@ class MSVMClassifier(Classifier, BaseEstimator):
         solver: str = "auto",
         verbose: int = 0,
         cache_size: float = 1000,
+        gamma_factor: float = 1.0,
+        probability: bool = False,
     ) -> None:
         self.p = p
         self.lmd = lmd
@@ -134,57 +174,62 @@ class MSVMClassifier(Classifier, BaseEstimator):
         self.solver = solver
         self.verbose = verbose
         self.cache_size = cache_size
+        self.gamma_factor = gamma_factor
+        self.probability = probability
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MSVMClassifier":
         """Fit to X, samples x features. A `sample_weight` of 2 equals a repeated sample."""
         with all_or_nothing(self):
             training = self._prepare(X, y, sample_weight)
-            (result,) = self._solve(training, [self.lmd], self._start(training))
-            return self._adopt(result, training)
+            lmds = [penalty(self.lmd, training.total_weight)]
+            (result,) = self._solve(training, lmds, self._start(training))
+            (T,) = self._temperatures(training, lmds)
+            return self._adopt(result, training, lmds[0], T)
 
     def fit_path(
-        self,
-        X: Any,
-        y: Any,
-        lmds: Iterable[float],
-        sample_weight: Any = None,
-        starts: dict[float, Array] | None = None,
+        self, X: Any, y: Any, lmds: Iterable[float | str], sample_weight: Any = None
     ) -> Iterator["MSVMClassifier"]:
         """Yield a fitted copy of this estimator for each of `lmds`, in their order.
 
-        The copies are the models that separate fits give, but share their work. They are made a
-        few at a time, so a long path needs little memory unless they are kept.
-
-        Paths on the same data that differ only in `p` or `class_weight` can share work too. Give
-        them all one dict, empty at first, as `starts`, and each starts from the one before.
+        Each fit starts from a neighbour's, and so ends within `epsilon`'s bound of a separate one.
+        They are made a few at a time, so a long path needs little memory unless they are kept.
         """
         template = copy(self)
         training = template._prepare(X, y, sample_weight)
         lmds = list(lmds)
-        size = self._shared_fits(training)
-        if size == 1 or size < len(lmds) or training.kernel:
-            starts = None  # they would change the fits, take too much memory, or share no rows
+        rows_of_W = training.y.size if training.kernel else training.X.shape[1]
+        size = max(1, _PATH_CELLS // (rows_of_W * np.unique(training.y).size))
         for first in range(0, len(lmds), size):
-            stretch = lmds[first : first + size]
-            results = template._solve_from(starts, training, stretch)
-            for lmd in stretch:
+            given = lmds[first : first + size]
+            numbers = [penalty(lmd, training.total_weight) for lmd in given]
+            temperatures = template._temperatures(training, numbers)
+            results = template._solve(training, numbers)
+            for lmd, number, T in zip(given, numbers, temperatures, strict=True):
                 template.lmd = lmd
-                yield copy(template)._adopt(results.pop(0), training)
+                yield copy(template)._adopt(results.pop(0), training, number, T)
 
     def decision_function(self, X: Any) -> Array:
         """Return the class scores, samples x classes; for two classes, the second's lead."""
-        X = test_data(self, X, sparse=True)
-        if not self._kernel:
-            return decision(self.result_.decision_function(X))
-        return decision(np.concatenate(list(self._kernel_scores(X))))
+        return decision(self._scores(self._checked(X)))
 
     def predict(self, X: Any) -> Array:
         """Return the label of each sample."""
-        X = test_data(self, X, sparse=True)
+        X = self._checked(X)
         if not self._kernel:
             return self.result_.predict(X)
         best = [scores.argmax(axis=1) for scores in self._kernel_scores(X)]
         return self.classes_[np.concatenate(best)]
+
+    @available_if(_is_calibrated)
+    def predict_proba(self, X: Any) -> Array:
+        """Return calibrated probabilities, samples x classes. The likeliest is `predict`'s."""
+        return probabilities(self._scores(self._checked(X)), self.temperature_)
+
+    @property
+    def gamma_(self) -> float:
+        if not self._kernel or self._kernel.function not in READ_BY["gamma"]:
+            raise AttributeError(f"gamma_ exists only with a kernel among {READ_BY['gamma']}")
+        return self._kernel.gamma
 
     @property
     def coef_(self) -> Array:
@@ -211,6 +256,15 @@ class MSVMClassifier(Classifier, BaseEstimator):
     def _per_class(self, rows: Array) -> Array:
         return contrast(rows @ SimplexGen(self.classes_.size).T)
 
+    def _checked(self, X: Any) -> Any:
+        return test_data(self, X, convert=not callable(self.kernel))
+
+    def _scores(self, X: Any) -> Array:
+        """Return the scores of checked samples, with a column for each class."""
+        if not self._kernel:
+            return self.result_.decision_function(X)
+        return np.concatenate(list(self._kernel_scores(X)))
+
     def _kernel_scores(self, X: Any) -> Iterator[Array]:
         """Yield the class scores of a batch of samples at a time."""
         assert self._kernel
@@ -218,47 +272,58 @@ class MSVMClassifier(Classifier, BaseEstimator):
         for mapped in self._kernel.times(X, self._landmarks, self.result_.W):
             yield (mapped + self.result_.t) @ vertices.T
 
-    def _check_parameters(self, X: Any, y: Array) -> None:
-        """Refuse the bad values that `msvm_numba` does not see."""
-        if not callable(self.kernel) and self.kernel not in KERNELS:
-            raise ValueError(f"kernel must be one of {KERNELS} or a callable, not {self.kernel!r}")
-        if self.gamma not in ("scale", "auto"):
-            check_scalar(self.gamma, "gamma ('scale', 'auto' or a number)", Real, min_val=0)
-        if check_scalar(self.degree, "degree", Real, min_val=1) % 1 != 0:
-            raise ValueError(f"degree must be a whole number, not {self.degree}")
-        check_scalar(self.coef0, "coef0", Real)
-        if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
-            raise ValueError(f"A precomputed kernel matrix X must be square, not {X.shape}")
-        if isinstance(self.class_weight, Mapping):
-            labels, keys = set(y.tolist()), self.class_weight.keys()
-            # A key to spare is a mistake only if one is missing.
-            if labels - keys and keys - labels:
-                raise ValueError(
-                    f"class_weight has keys {keys - labels}, which are not labels in y"
-                )
-            for factor in self.class_weight.values():
-                check_scalar(factor, "class_weight", Real, min_val=0)
-        elif self.class_weight not in (None, "balanced"):
-            raise ValueError("class_weight must be None, 'balanced' or a dict keyed by label")
-
     def _prepare(self, X: Any, y: Any, sample_weight: Any) -> Training:
         """Check the data and the parameters, and note the features."""
-        X, y = training_data(self, X, y, sparse=True, sample_weight=sample_weight)
-        self._check_parameters(X, y)
+        convert = not callable(self.kernel)
+        X, y = training_data(self, X, y, convert=convert, sample_weight=sample_weight)
         w = weights(sample_weight, y)
         rows = np.flatnonzero(w)
         if (y[rows] == y[rows[0]]).all():
             raise ValueError("y has only one class with any weight; at least two are needed")
-        if rows.size < y.size:
-            X = X[np.ix_(rows, rows)] if self.kernel == "precomputed" else X[rows]
-        kernel = None
-        if self.kernel != "linear":
-            gamma = self.gamma
-            if isinstance(gamma, str):
-                named = self.kernel in ("rbf", "poly", "sigmoid")
-                gamma = default_gamma(gamma, X, w[rows]) if named else 0.0
-            kernel = Kernel(self.kernel, float(gamma), int(self.degree), float(self.coef0))
-        return Training(X, y[rows], w[rows], rows, kernel)
+        rho = self._rho(y, w / w[rows].mean())
+        training = Training(X, y, rho, rows, self._read_kernel(X, w), float(w.sum()))
+        return training.part(rows) if rows.size < y.size else training
+
+    def _read_kernel(self, X: Any, w: Array) -> Kernel | None:
+        """Check the kernel's parameters. The linear kernel is None."""
+        if not callable(self.kernel) and self.kernel not in KERNELS:
+            raise ValueError(f"kernel must be one of {KERNELS} or a callable, not {self.kernel!r}")
+        if self.kernel == "precomputed" and X.shape[0] != X.shape[1]:
+            raise ValueError(f"A precomputed kernel matrix X must be square, not {X.shape}")
+        rule = "'scale', 'auto' or a finite number from 0 up"
+        if not isinstance(self.gamma, str):
+            gamma = _scalar("gamma", self.gamma, lambda x: x >= 0, rule)
+        elif self.gamma in ("scale", "auto"):
+            gamma = default_gamma(self.gamma, X, w) if self.kernel in READ_BY["gamma"] else 0.0
+        else:
+            raise ValueError(f"gamma must be {rule}, not {self.gamma!r}")
+        gamma *= _scalar("gamma_factor", self.gamma_factor, lambda x: x > 0, "finite and above 0")
+        degree = _count("degree", self.degree, 1)
+        coef0 = _scalar("coef0", self.coef0, math.isfinite, "finite")
+        return None if self.kernel == "linear" else Kernel(self.kernel, gamma, degree, coef0)
+
+    def _rho(self, y: Array, w: Array) -> Array:
+        """Return the samples' weights times their classes' factors."""
+        if self.class_weight is None:
+            return w
+        classes, positions = np.unique(y, return_inverse=True)
+        if isinstance(self.class_weight, Mapping):
+            labels, keys = classes.tolist(), self.class_weight.keys()
+            spare = keys - labels
+            if spare and labels - keys:  # a key to spare is a mistake only if one is missing
+                raise ValueError(f"class_weight has keys {spare}, which are not labels in y")
+            given = [self.class_weight.get(label, 1) for label in labels]
+            rule = "finite and at least 0"
+            factors = np.array([_scalar("class_weight", f, lambda x: x >= 0, rule) for f in given])
+        elif isinstance(self.class_weight, str) and self.class_weight == "balanced":
+            totals = np.bincount(positions, w)
+            factors = w.sum() / np.count_nonzero(totals) / np.where(totals, totals, 1)
+        else:
+            raise ValueError("class_weight must be None, 'balanced' or a dict keyed by label")
+        rho = w * factors[positions]
+        if not rho.any():
+            raise ValueError("class_weight is 0 for every class")
+        return rho
 
     def _start(self, training: Training) -> Array | None:
         """Return the last fit's coefficients, if they are wanted and suit this data."""
@@ -275,82 +340,57 @@ class MSVMClassifier(Classifier, BaseEstimator):
         start[np.append(True, last.support)] = _as_start(last)
         return start
 
-    def _shared_fits(self, training: Training) -> int:
-        """Say how many fits of a path to make in one call, each starting from another."""
-        tight = isinstance(self.epsilon, Real) and self.epsilon <= _TIGHT_EPSILON
-        uncapped = _or_default(self.max_iter) is None
-        if not (self.solver == "auto" and tight and uncapped):
-            return 1  # a fit that may stop short of the optimum depends on its start
-        rows_of_W = training.y.size if training.kernel else training.X.shape[1]
-        return max(1, _PATH_CELLS // (rows_of_W * np.unique(training.y).size))
-
-    def _solve_from(
-        self, starts: dict[float, Array] | None, training: Training, lmds: list[float]
-    ) -> list[MSVMFit]:
-        """Fit for each penalty, from `starts` if it has them all, and leave the new fits there."""
-        if starts is None:
-            return self._solve(training, lmds)
-        # Another path's fit at the same lmd is a nearer start than this path's at another.
-        if starts.keys() >= set(lmds):
-            results = [self._solve(training, [lmd], starts[lmd])[0] for lmd in lmds]
-        else:
-            results = self._solve(training, lmds)
-        starts.clear()
-        starts.update(zip(lmds, map(_as_start, results), strict=True))
-        return results
-
     def _solve(
         self, training: Training, lmds: list[float], seedV: Array | None = None
     ) -> list[MSVMFit]:
         """Fit for each penalty. Errors and warnings use the estimator's terms."""
-        for lmd in lmds:
-            if not (isinstance(lmd, Real) and 0 < float(lmd) <= MAX_MAGNITUDE):
-                raise ValueError(f"lmd must be a number in (0, {MAX_MAGNITUDE:g}], not {lmd!r}")
-        path = partial(msvm_path, training.X)
+        path: Callable[..., list[Any]] = partial(_linear_path, training.X)
+        settings: Any = {}
         if kernel := training.kernel:
-            blocks = kernel.blocks(training.X)
-            settings: Any = {"cache_size": self.cache_size, "definite": kernel.definite}
-            path = partial(msvm_kernel_path, blocks, **settings)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*did not converge", RuntimeWarning)
-            results = path(
-                training.y,
-                lmds,
-                rho=self._rho(training),
-                p=self.p,
-                kappa=self.kappa,
-                epsilon=self.epsilon,
-                seedV=seedV,
-                solver=self.solver,
-                max_iter=_or_default(self.max_iter),
-                n_threads=_or_default(self.n_threads),
-                verbose=self.verbose,
-            )
-        for lmd, result in zip(lmds, results, strict=True):
-            if not result.converged:
-                warnings.warn(
-                    f"The fit did not converge at lmd={float(lmd):g} (n_iter_={result.n_iter}). "
-                    "Raise max_iter, scale the features, or raise lmd or kappa.",
-                    ConvergenceWarning,
-                    stacklevel=3,
-                )
-        return results
+            path = partial(_kernel_path, kernel.blocks(training.X))
+            settings = {"cache_size": self.cache_size, "definite": kernel.definite}
+        outcomes = path(
+            training.y,
+            lmds,
+            rho=training.rho,
+            p=self.p,
+            kappa=self.kappa,
+            epsilon=self.epsilon,
+            seedV=seedV,
+            solver=self.solver,
+            max_iter=_or_default(self.max_iter),
+            n_threads=_or_default(self.n_threads),
+            verbose=self.verbose,
+            **settings,
+        )
+        for fit, lmd, advice in outcomes:
+            if not fit.converged:
+                message = f"The fit did not converge at lmd={lmd:g}. {advice}"
+                warnings.warn(message, ConvergenceWarning, stacklevel=3)
+        return [outcome.fit for outcome in outcomes]
 
-    def _rho(self, training: Training) -> Array:
-        """Return the samples' weights, scaled to mean 1, times their classes' factors."""
-        rho = training.w / training.w.mean()
-        if self.class_weight is None:
-            return rho
+    def _temperatures(self, training: Training, lmds: list[float]) -> Sequence[float | None]:
+        """Calibrate the model of each penalty, if probabilities are wanted."""
+        if not self.probability:
+            return [None] * len(lmds)
         classes, positions = np.unique(training.y, return_inverse=True)
-        if isinstance(self.class_weight, Mapping):
-            factors = np.array([self.class_weight.get(label, 1.0) for label in classes.tolist()])
-            if not factors.any():
-                raise ValueError("class_weight is 0 for every class")
-        else:
-            factors = rho.size / (classes.size * np.bincount(positions, rho))
-        return rho * factors[positions]
+        scores = np.zeros((len(lmds), positions.size, classes.size))
+        counted = np.zeros(positions.size)
+        for train, held_out in splits(positions):
+            part, samples = training.part(train), training.samples(held_out)
+            counted[held_out] = training.rho[held_out]
+            for table, lmd, result in zip(scores, lmds, self._solve(part, lmds), strict=True):
+                table[held_out] = copy(self)._adopt(result, part, lmd)._scores(samples)
+        return [temperature(table, positions, counted) for table in scores]
 
-    def _adopt(self, result: MSVMFit, training: Training) -> "MSVMClassifier":
+    def _adopt(
+        self, result: MSVMFit, training: Training, lmd: float, T: float | None = None
+    ) -> "MSVMClassifier":
+        """Set the fitted attributes."""
+        vars(self).pop("temperature_", None)
+        if T is not None:
+            self.temperature_ = T
+        self.lmd_ = lmd
         self.result_ = result
         self.classes_ = result.classes
         self.n_iter_ = result.n_iter
@@ -362,12 +402,15 @@ class MSVMClassifier(Classifier, BaseEstimator):
         if training.kernel:
             self.result_ = replace(result, W=result.W[result.support])
             precomputed = training.kernel.function == "precomputed"
-            self._landmarks = self.support_ if precomputed else training.X[result.support]
+            vectors = np.flatnonzero(result.support)
+            self._landmarks = self.support_ if precomputed else training.samples(vectors)
         return self
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Load a pickle. In version 0.1's, a kernel model's W was for a factor of the matrix."""
         state = dict(state)
+        if "result_" in state:
+            state.setdefault("lmd_", state["lmd"])
         coefficients = state.pop("_dual", None)
         if isinstance(state.get("_kernel"), KernelFactor):
             state["_kernel"], state["_landmarks"] = state["_kernel"].migrated()

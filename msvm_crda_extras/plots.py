@@ -158,14 +158,16 @@ def cv_error(result: Any, *, ax: Axes | None = None) -> Axes:
 def top_features(
     result: Any, names: ArrayLike | None = None, *, count: int = 20, ax: Axes | None = None
 ) -> Axes:
-    """Draw in which classes each of CRDA's best features is high or low, best at the top.
+    """Draw in which classes each of the best features is high or low, best at the top.
 
-    The colours are the result's `differences`. A result that has none shows its class means,
-    centred and stretched to the same range for each feature.
+    For CRDA the colours are the result's `differences`. A result that has none shows its class
+    means, centred and stretched to the same range for each feature. For linear GenSVM they are
+    the class scores' coefficients, and the best features are those whose coefficients differ most
+    between classes, so the features should be on one scale.
 
     Parameters
     ----------
-    result : CRDAResult, CRDA0Result or CRDAClassifier
+    result : CRDAResult, CRDA0Result, MSVMFit or a fitted estimator
     names : array_like, optional
         The names of all features. By default those that the classifier was given, or that
         a pipeline's earlier steps give, or else 0-based positions.
@@ -173,21 +175,18 @@ def top_features(
         The most features to draw.
     ax : Axes, optional
     """
-    model, result = result, _result(result, CRDA0Result)
+    model, result = result, _result(result, CRDA0Result, MSVMFit)
+    if getattr(_unwrapped(model)[0], "kernel", "linear") != "linear":
+        raise ValueError("top_features needs kernel='linear'; no other has a weight per feature")
     names = _feature_names(model, result) if names is None else names
-    labels = np.arange(len(result.B)) if names is None else np.asarray(names).ravel()
-    if labels.size != len(result.B):
-        raise ValueError(f"names has {labels.size} entries, but there are {len(result.B)} features")
+    size = len(result.W if isinstance(result, MSVMFit) else result.B)
+    labels = np.arange(size) if names is None else np.asarray(names).ravel()
+    if labels.size != size:
+        raise ValueError(f"names has {labels.size} entries, but there are {size} features")
     if count < 1:
         raise ValueError(f"count must be at least 1, not {count}")
-    top, ax = result.features[:count], _axes(ax)
-    if result.differences is None:
-        levels = result.M[top] - result.M[top].mean(axis=1, keepdims=True)
-        levels /= np.abs(levels).max(axis=1, keepdims=True).clip(np.finfo(float).tiny)
-        meaning = "Class mean, from low to high"
-    else:
-        levels = result.differences[:count]
-        meaning = "Class mean less overall mean (SD)"
+    top, levels, meaning = _levels(result, count)
+    ax = _axes(ax)
     limit = np.abs(levels).max()
     image = ax.imshow(levels, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label=meaning)
@@ -202,6 +201,20 @@ def top_features(
     return ax
 
 
+def _levels(result: Any, count: int) -> tuple[NDArray[Any], NDArray[Any], str]:
+    """Return the best features, their level in each class, and what the levels are."""
+    if isinstance(result, MSVMFit):
+        coefficients = result.W @ SimplexGen(result.classes.size).T
+        top = np.argsort(-np.ptp(coefficients, axis=1), kind="stable")[:count]
+        return top, coefficients[top], "Coefficient in the class's score"
+    top = result.features[:count]
+    if result.differences is not None:
+        return top, result.differences[:count], "Class mean less overall mean (SD)"
+    levels = result.M[top] - result.M[top].mean(axis=1, keepdims=True)
+    levels /= np.abs(levels).max(axis=1, keepdims=True).clip(np.finfo(float).tiny)
+    return top, levels, "Class mean, from low to high"
+
+
 def reliability(model: Any, X: Any, y: ArrayLike, *, bins: int = 5, ax: Axes | None = None) -> Axes:
     """Draw how often the predicted label is right, against the probability that it was given.
 
@@ -209,7 +222,8 @@ def reliability(model: Any, X: Any, y: ArrayLike, *, bins: int = 5, ax: Axes | N
 
     Parameters
     ----------
-    model : CRDAResult, CRDA0Result or CRDAClassifier
+    model : CRDAResult, CRDA0Result or a fitted estimator
+        GenSVM's must have ``probability=True``.
     X, y : array_like
         Samples that the model was not fitted to, laid out as its `predict_proba` takes them,
         and their labels.
@@ -217,7 +231,9 @@ def reliability(model: Any, X: Any, y: ArrayLike, *, bins: int = 5, ax: Axes | N
         The number of points. Each stands for about equally many samples.
     ax : Axes, optional
     """
-    classes, y = _result(model, CRDA0Result).classes, np.asarray(y).ravel()
+    classes, y = _result(model, CRDA0Result, MSVMFit).classes, np.asarray(y).ravel()
+    if not hasattr(model, "predict_proba"):
+        raise TypeError("reliability needs probabilities; fit MSVMClassifier(probability=True)")
     if bins < 1:
         raise ValueError(f"bins must be at least 1, not {bins}")
     probabilities = model.predict_proba(X)
@@ -260,11 +276,13 @@ def _unwrapped(model: Any) -> tuple[Any, list[Any]]:
             return model, earlier
 
 
-def _feature_names(model: Any, result: CRDA0Result) -> Any:
+def _feature_names(model: Any, result: Any) -> Any:
     """Return the names of the features that reach the classifier, or None."""
     if result.feature_names is not None:
         return result.feature_names
-    _, earlier = _unwrapped(model)
+    estimator, earlier = _unwrapped(model)
+    if getattr(estimator, "_columns", None) is not None:
+        return estimator._columns
     if not earlier or not all(hasattr(step, "get_feature_names_out") for step in earlier):
         return None
     names = getattr(earlier[0], "feature_names_in_", None)
@@ -273,14 +291,13 @@ def _feature_names(model: Any, result: CRDA0Result) -> Any:
     return names
 
 
-def _result(model: Any, kind: type) -> Any:
+def _result(model: Any, *kinds: type) -> Any:
     """Return the module's result inside an estimator, or the result itself."""
     estimator, _ = _unwrapped(model)
     result = getattr(estimator, "result_", estimator)
-    if not isinstance(result, kind):
-        raise TypeError(
-            f"Expected {kind.__name__} or its fitted estimator, not {type(model).__name__}"
-        )
+    if not isinstance(result, kinds):
+        expected = ", ".join(kind.__name__ for kind in kinds)
+        raise TypeError(f"Expected {expected} or its fitted estimator, not {type(model).__name__}")
     return result
 
 

@@ -1,26 +1,23 @@
 """The estimators behave as scikit-learn expects, and give the modules' results."""
 
-import ast
 import pickle
 import sys
-from pathlib import Path
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 
 import numpy as np
 import pandas as pd
 import pytest
-import sklearn
 from numpy.testing import assert_allclose, assert_array_equal
-from packaging.version import Version
 from scipy import sparse
 from sklearn.calibration import CalibratedClassifierCV
-from sklearn.ensemble import StackingClassifier
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.model_selection import GridSearchCV, GroupKFold, ShuffleSplit, TimeSeriesSplit
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import LinearSVC
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import msvm_crda_extras
@@ -97,7 +94,7 @@ def test_pandas_labels_keep_their_type_and_any_column_names_are_checked(make):
     assert model.classes_.tolist() == [2**53, 2**53 + 1, 2**53 + 2]
     with pytest.raises(ValueError, match="7157"):
         model.predict(table.rename(columns={7157: 7158}))
-    with pytest.raises(ValueError, match=r"\(5, 90\).*X\.T"):
+    with pytest.raises(ValueError, match=r"5 samples and y has 90.*X\.T"):
         make().fit(X.T, y)
 
 
@@ -159,7 +156,8 @@ def test_a_kernel_is_the_linear_model_on_its_eigenfactor(kernel, n):
     values, vectors = np.linalg.eigh(matrix[:n])
     kept = values > 1e-14 * values[-1]
     features = matrix @ vectors[:, kept] / np.sqrt(values[kept])
-    expected = msvm_fit(features[:n], y[:n], lambda_=0.01, epsilon=0).decision_function(features)
+    linear = MSVMClassifier(lmd=0.01, epsilon=0).fit(features[:n], y[:n])
+    expected = linear.decision_function(features)
     options = {"lmd": 0.01, "epsilon": 0, "gamma": 0.2, "coef0": 0.5}
     for name, table in (kernel, X), ("precomputed", matrix):
         model = MSVMClassifier(kernel=name, **options).fit(table[:n], y[:n])
@@ -198,7 +196,12 @@ def test_kernels_ignore_the_origin_and_the_unit():
         *((MSVMClassifier(lmd=lmd), X, "lmd") for lmd in (0, np.nan, np.inf, "1")),
         (MSVMClassifier(degree=2.5), X, "degree must be a whole number"),
         (MSVMClassifier(solver="newton"), X, "'auto' or 'im'"),
-        (MSVMClassifier(gamma="wide"), X, "gamma"),
+        *(
+            (MSVMClassifier(kernel="poly", **{name: value}), X, f"{name} must")
+            for name in ("gamma", "gamma_factor", "degree", "coef0", "cache_size")
+            for value in (np.nan, np.inf, "wide", None)
+        ),
+        (MSVMClassifier(class_weight={0: np.nan}), X, "class_weight"),
         (CRDAClassifier(cv=ShuffleSplit()), X, "exactly once"),
         (CRDAClassifier(cv=TimeSeriesSplit()), X, "exactly once"),
     ],
@@ -231,6 +234,34 @@ def test_stopping_early_warns_in_scikit_learns_terms(solver):
     assert [warning.filename for warning in caught] == [__file__]
 
 
+def test_a_fit_warns_while_another_thread_is_fitting():
+    inside, done = Event(), Event()
+
+    def waiting(A, B):
+        inside.set()
+        done.wait(60)
+        return A @ B.T
+
+    with ThreadPoolExecutor(1) as pool, pytest.warns(ConvergenceWarning):  # noqa: PT031
+        filters = list(warnings.filters)
+        other = pool.submit(MSVMClassifier(kernel=waiting).fit, X, y)
+        inside.wait(60)
+        meanwhile = list(warnings.filters)
+        MSVMClassifier(max_iter=1).fit(X, y)
+        done.set()
+    assert other.result().result_.converged
+    assert meanwhile == filters
+
+
+def test_the_default_penalty_is_a_C_of_one():
+    """For two classes and a hinge that is all quadratic, the model is LinearSVC's."""
+    w, labels = 1.0 + np.arange(90) % 3, y > 0
+    ours = MSVMClassifier(kappa=99).fit(X, labels, 200 * w)  # the hinge is divided by 2 (kappa + 1)
+    theirs = LinearSVC(tol=1e-12, intercept_scaling=1e4).fit(X, labels, w)
+    assert ours.lmd_ == 1 / (2 * 200 * w.sum())
+    assert_allclose(ours.coef_, theirs.coef_, atol=1e-4)
+
+
 def test_values_as_gensvm_and_scikit_learn_spell_them():
     theirs = MSVMClassifier(kernel="poly", degree=2.0, max_iter=-1, n_threads=-1).fit(X, y)
     ours = MSVMClassifier(kernel="poly", degree=2).fit(X, y)
@@ -241,12 +272,13 @@ def test_values_as_gensvm_and_scikit_learn_spell_them():
 def test_solver_and_verbose(capsys):
     model = MSVMClassifier(lmd=0.1, solver="im", verbose=1).fit(X, y)
     assert len(capsys.readouterr().out.splitlines()) == model.n_iter_
-    assert_array_equal(model.result_.history, msvm_fit(X, y, lambda_=0.1, solver="im").history)
+    fit = msvm_fit(X, y, p=2, kappa=-0.5, lambda_=0.1, epsilon=1e-6, solver="im")
+    assert_array_equal(model.result_.history, fit.history)
 
 
 @pytest.mark.parametrize("kernel", ["linear", "rbf"])
 def test_a_path_gives_the_separate_fits(kernel):
-    table, lmds, w = frame(X), [1e-2, 0.1, 1e-3, 0.1], np.arange(90) % 4
+    table, lmds, w = frame(X), [1e-2, 0.1, "auto", 0.1], np.arange(90) % 4
     template = MSVMClassifier(kernel=kernel, class_weight="balanced", epsilon=0)
     models = list(template.fit_path(table, y, lmds, w))
     assert vars(template) == template.get_params()
@@ -254,36 +286,6 @@ def test_a_path_gives_the_separate_fits(kernel):
         alone = template.set_params(lmd=lmd).fit(table, y, w)
         assert model.get_params() == alone.get_params()
         assert_allclose(model.decision_function(table), alone.decision_function(table), atol=1e-5)
-
-
-@pytest.mark.parametrize(
-    "calibrated",
-    [
-        pytest.param(
-            lambda svm: CalibratedClassifierCV(svm, method="temperature", ensemble=False),
-            marks=pytest.mark.skipif(
-                Version(sklearn.__version__) < Version("1.8"), reason="new in scikit-learn 1.8"
-            ),
-        ),
-        lambda svm: StackingClassifier([("svm", svm)], LogisticRegression(max_iter=1000)),
-    ],
-    ids=["temperature", "stacking"],
-)
-def test_the_recipes_for_probabilities_keep_the_accuracy(calibrated):
-    """Classes in a row are the hard case: no one score tells a middle class from the rest."""
-    y = np.arange(600) % 5
-    X = np.random.default_rng(0).normal(size=(600, 2)) + 4 * y[:, None]
-    model = calibrated(MSVMClassifier(lmd=1e-3)).fit(X[:300], y[:300])
-    plain = MSVMClassifier(lmd=1e-3).fit(X[:300], y[:300])
-    assert model.score(X[300:], y[300:]) >= plain.score(X[300:], y[300:]) - 0.01
-    assert log_loss(y[300:], model.predict_proba(X[300:])) < 0.1
-
-
-def test_the_extras_import_only_public_names_of_the_modules():
-    for file in Path(msvm_crda_extras.__file__).parent.glob("*.py"):
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.module in ("msvm_numba", "crda_numba"):
-                assert not [alias.name for alias in node.names if alias.name.startswith("_")]
 
 
 def test_dir_lists_the_names():

@@ -139,7 +139,7 @@ STEP = Z, y, None, 1, 0, 1, None, None
         (lambda: msvm.getLoss(Z, y - 1, *STEP[2:], V), "fix_labels"),
         (lambda: msvm.getLoss(Z, y + 1, *STEP[2:], V), "4, but V is for 3"),
         (lambda: msvm.getLoss(*STEP[:5], 1e150, None, None, V * 1e100), "overflows"),
-        (lambda: msvm.msvm_fit(X, y, rho=sparse.csr_array((1, 24))), "rho is sparse"),
+        (lambda: msvm.msvm_fit(X, y, rho=sparse.csr_array((1, 24))), "rho must be a dense"),
         (lambda: msvm.msvm_fit(X[:, :0], y), "no features"),
         (lambda: msvm.fix_labels(np.arange(1001)), "limit is 1000"),
         (lambda: crda.crda([np.arange(1001)], np.arange(1001)), "limit is 1000"),

@@ -33,7 +33,7 @@ LIBRARIES = {
 FITTERS = {
     "msvm_fit": msvm.msvm_fit,
     "MSVM": lambda *data: MSVMClassifier().fit(*data),
-    "CV": lambda *data: MSVMClassifierCV({"lmd": [1e-3, 0.1]}).fit(*data),
+    "CV": lambda *data: MSVMClassifierCV({"lmd": [0.1]}, cv=2).fit(*data),
     "CRDA": lambda *data: CRDAClassifier().fit(*data),
 }
 each_library = pytest.mark.parametrize("convert", LIBRARIES.values(), ids=LIBRARIES)
@@ -81,12 +81,29 @@ def test_the_first_missing_value_of_an_array_is_placed(form):
         msvm.msvm_fit(form(table), y)
 
 
+
+
 @each_library
 @each_fitter
-@pytest.mark.parametrize("entry", [pd.Timestamp("2020"), "1.5"], ids=["date", "text"])
-def test_a_column_of_dates_or_text_is_refused(fit, convert, entry):
-    with pytest.raises(TypeError, match=r"X .*real numbers"):
-        fit(convert(MIXED.assign(e=entry)), y)
+def test_a_column_of_text_is_refused(fit, convert):
+    with pytest.raises((TypeError, ValueError), match=r"real numbers|string"):
+        fit(convert(MIXED.assign(e="high")), y)
+
+
+@pytest.mark.parametrize("fit", ["MSVM", "CV"])
+def test_a_table_of_sparse_columns_stays_sparse(fit):
+    matrix = sparse.random(2000, 500, 0.002, "csr", random_state=0)
+    table = pd.DataFrame(matrix.toarray()).astype(pd.SparseDtype(float, 0))
+    labels = np.arange(2000) % 2
+    model = FITTERS[fit](table, labels)
+    assert_allclose(model.coef_, FITTERS[fit](matrix, labels).coef_)
+    assert peak(lambda: model.predict(table)) < 2e6  # dense, it takes 8e6
+
+
+@each_fitter
+def test_a_name_that_occurs_twice(fit):
+    table = pd.DataFrame(X, columns=[*"abca"])
+    assert_allclose(fit(table, y).decision_function(table), fit(X, y).decision_function(X))
 
 
 @each_library

@@ -4,13 +4,14 @@ import pickle
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.metrics.pairwise import pairwise_kernels
 
-from msvm_crda_extras import MSVMClassifier, _kernels
+from msvm_crda_extras import MSVMClassifier, MSVMClassifierCV, _kernels
 from tests.memory import peak
 from tests.strategies import blobs
 
@@ -44,6 +45,51 @@ def test_the_support_vectors_alone_give_the_scores(K):
     assert len(pickle.dumps(model)) < 70 * model.support_.size + 4000 < X.nbytes
 
 
+def shared_letters(A, B):
+    return np.array([[len(set(a) & set(b)) for b in B] for a in A])
+
+
+BITS = X > 0
+WORDS = ["".join(np.array([*"abcd"])[row]) for row in BITS]
+AS_GIVEN = {
+    "booleans": (BITS, lambda A, B: (A[:, None] & B).sum(axis=2)),
+    "csr_matrix": (sparse.csr_matrix(BITS * 1.0), lambda A, B: A * B.T),
+    "strings": (WORDS, shared_letters),
+    "Series": (pd.Series(WORDS, index=np.arange(300)[::-1]), shared_letters),
+    "ragged lists": ([list(word) for word in WORDS], shared_letters),
+    "DataFrame": (pd.DataFrame({"w": WORDS}), lambda A, B: shared_letters(A["w"], B["w"])),
+}
+
+
+@pytest.mark.parametrize(("samples", "kernel"), AS_GIVEN.values(), ids=AS_GIVEN)
+def test_a_callable_gets_the_samples_as_given(samples, kernel):
+    w, options = np.arange(300) % 3, {"lmd": 0.01, "epsilon": 0}
+    expected = MSVMClassifier(**options).fit(BITS, y, w).decision_function(BITS)
+    grid = {name: [value] for name, value in options.items()} | {"kernel": [kernel]}
+    for model in MSVMClassifier(kernel=kernel, **options), MSVMClassifierCV(grid, cv=2):
+        assert_allclose(model.fit(samples, y, w).decision_function(samples), expected, atol=1e-4)
+        assert_array_equal(model.predict(samples[1:]), model.predict(samples)[1:])
+
+
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("kernel", ["rbf", "poly", "precomputed"])
+def test_long_double_gives_the_float64_result(kernel, form):
+    table = X[:60] @ X[:60].T if kernel == "precomputed" else X[:60]
+    long, plain = (
+        MSVMClassifier(kernel=kernel).fit(data, y[:60]).decision_function(data)
+        for data in (form(table.astype(np.longdouble)), form(table))
+    )
+    assert_array_equal(long, plain)
+
+
+def test_the_fitted_gamma():
+    model = MSVMClassifier(kernel="rbf", gamma_factor=2).fit(X, y)
+    assert model.gamma_ == pytest.approx(2 / (4 * X.var()))
+    same = MSVMClassifier(kernel="rbf", gamma=model.gamma_).fit(X, y)
+    assert_array_equal(same.decision_function(X), model.decision_function(X))
+    assert not hasattr(MSVMClassifier().fit(X, y), "gamma_")
+
+
 def test_a_small_feature_beside_a_large_one_keeps_its_signal():
     rng = np.random.default_rng(0)
     y = np.arange(40) % 2
@@ -56,16 +102,18 @@ def test_a_small_feature_beside_a_large_one_keeps_its_signal():
 def test_distances_stay_exact_in_a_huge_unit():
     far = X + 1e8 * (np.arange(300) % 2)[:, None]
     matrix = np.exp(-0.3 * cdist(far, far, "sqeuclidean"))
-    expected = MSVMClassifier(kernel="precomputed").fit(matrix, y).decision_function(matrix)
-    model = MSVMClassifier(kernel="rbf", gamma=0.3).fit(far, y)
+    expected = (
+        MSVMClassifier(kernel="precomputed", epsilon=0).fit(matrix, y).decision_function(matrix)
+    )
+    model = MSVMClassifier(kernel="rbf", gamma=0.3, epsilon=0).fit(far, y)
     assert_allclose(model.decision_function(far), expected, atol=1e-3)
 
 
 def test_a_warm_start_saves_work_and_survives_other_data():
-    model = MSVMClassifier(kernel="rbf", lmd=1e-3, warm_start=True)
+    model = MSVMClassifier(kernel="rbf", lmd=1e-3, epsilon=1e-10, warm_start=True)
     assert model.fit(X, y).n_iter_ > model.fit(X, y).n_iter_
     for data in (X[::-1], y[::-1]), (X[:99], y[:99]):
-        cold = MSVMClassifier(kernel="rbf", lmd=1e-3).fit(*data)
+        cold = MSVMClassifier(kernel="rbf", lmd=1e-3, epsilon=1e-10).fit(*data)
         assert model.fit(*data).result_.loss == pytest.approx(cold.result_.loss, rel=1e-8)
 
 

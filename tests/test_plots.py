@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.feature_selection import VarianceThreshold
@@ -99,14 +100,28 @@ def test_top_features():
     assert_array_equal(levels.argsort(axis=1), differences[given.features].argsort(axis=1))
 
 
-def test_reliability():
-    model = CRDAClassifier(3).fit(X[:30], y[:30])
+@pytest.mark.parametrize("fitter", [msvm_fit, MSVMClassifier().fit, MSVMClassifierCV(cv=2).fit])
+def test_top_features_of_gensvm(fitter):
+    table = frame(X).add_suffix(r" $\x$")
+    table.iloc[:, 7] = 1.0 * (codes == 1)
+    model = fitter(table, y)
+    ax = plots.top_features(model, count=4)
+    shown = drawn(ax, ax.get_yticklabels())
+    assert shown[0] == table.columns[7]
+    steps = pd.DataFrame(np.eye(31, 30), [*table.columns, "origin"], table.columns)
+    scores = pd.DataFrame(model.decision_function(steps), steps.index)
+    assert_allclose(ax.images[0].get_array(), scores.loc[shown] - scores.loc["origin"])
+
+
+@pytest.mark.parametrize("model", [CRDAClassifier(3), MSVMClassifier(probability=True)])
+def test_reliability(model):
+    model.fit(X[:30], y[:30])
     ax = plots.reliability(model, X[30:], y[30:], bins=3)
     assert drawn(ax, ax.get_legend().get_texts())[0] == "30 samples"
     claimed = model.predict_proba(X[30:]).max(axis=1)
     right, thirds = model.predict(X[30:]) == y[30:], claimed.argsort().reshape(3, 10)
     assert_allclose(ax.lines[0].get_data(), np.mean([claimed[thirds], right[thirds]], axis=2))
-    alike = plots.reliability(model.result_, X[[0, 0]].T, y[[0, 0]])
+    alike = plots.reliability(crda(X.T, y), X[[0, 0]].T, y[[0, 0]])
     assert len(alike.lines[0].get_xdata()) == 1
 
 
@@ -139,6 +154,8 @@ def test_pipelines_and_searches():
         (lambda: plots.reliability(crda(X.T, y), X.T, codes), "one of the labels"),
         (lambda: plots.reliability(crda(X.T, y), X.T, y, bins=0), "bins"),
         (lambda: plots.top_features(crda(X.T, y), ["a"]), "1 entries.* 30"),
+        (lambda: plots.reliability(MSVMClassifier().fit(X, y), X, y), "probability=True"),
+        (lambda: plots.top_features(MSVMClassifier(kernel="rbf").fit(X, y)), "kernel='linear'"),
         (lambda: plots.top_features(crda(X.T, y), count=0), "count"),
     ],
 )
