@@ -12,8 +12,15 @@ from sklearn.utils import check_array, check_consistent_length, column_or_1d, in
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from msvm_numba import _check_features, _check_order, _first_missing, _missing, _names, _table
-from msvm_numba import read_array as _array
+from msvm_numba import (
+    _array,
+    _check_features,
+    _check_order,
+    _first_missing,
+    _missing,
+    _names,
+    _table,
+)
 
 Array = NDArray[Any]
 
@@ -66,7 +73,7 @@ def training_data(
     return X, y
 
 
-def test_data(estimator: BaseEstimator, X: Any, *, convert: bool = True, **_: Any) -> Any:  # noqa: PT028
+def test_data(estimator: BaseEstimator, X: Any, *, convert: bool = True) -> Any:  # noqa: PT028
     """Check that the estimator is fitted, and that X has its features."""
     check_is_fitted(estimator)
     _check_features("X", _columns(X), estimator._columns)

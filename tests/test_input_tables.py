@@ -81,8 +81,6 @@ def test_the_first_missing_value_of_an_array_is_placed(form):
         msvm.msvm_fit(form(table), y)
 
 
-
-
 @each_library
 @each_fitter
 def test_a_column_of_text_is_refused(fit, convert):
