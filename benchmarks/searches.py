@@ -27,7 +27,8 @@ def linear_peer(grid: dict[str, Any], X: NDArray) -> GridSearchCV:
 
 
 def rbf_peer(grid: dict[str, Any], X: NDArray) -> GridSearchCV:
-    return GridSearchCV(SVC(), like_penalties(grid, X) | {"gamma": grid["gamma"]})
+    gammas = np.array(grid["gamma_factor"]) / (X.shape[1] * X.var())  # multiples of "scale"
+    return GridSearchCV(SVC(), like_penalties(grid, X) | {"gamma": gammas})
 
 
 def compare(grid_name: str, peer: Callable[..., GridSearchCV], name: str) -> list[object]:
