@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 from sklearn.linear_model import LogisticRegressionCV
-from sklearn.metrics import log_loss
+from sklearn.metrics import accuracy_score, log_loss
 
 from benchmarks.comparison import Accuracy, Loss, Speed, summarised
 from benchmarks.measure import ms, race, size, table
@@ -28,7 +28,7 @@ def compare(name: str) -> list[object]:
     )
     speed = Speed(*race(*(partial(model.fit, X, y) for model in models)))
     loss = Loss(*(log_loss(yt, model.predict_proba(Xt)) for model in models))
-    accuracy = Accuracy(*(model.score(Xt, yt) for model in models))
+    accuracy = Accuracy(*(accuracy_score(yt, model.predict(Xt)) for model in models))
     return [name, size((X, y)), ms(speed.ours), speed, loss, accuracy]
 
 
