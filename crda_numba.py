@@ -16,7 +16,7 @@ p features, n samples and G classes.
 (7, ['ill'])
 
 To check the code against the paper, read the section "The paper's method". The sections
-after it choose K, calibrate the probabilities, and let the folds share their work.
+after it choose K, calibrate the probabilities, and read the data.
 
 M. N. Tabassum and E. Ollila, "Compressive Regularized Discriminant Analysis of
 High-Dimensional Data with Applications to Microarray Studies", ICASSP (2018).
@@ -27,21 +27,17 @@ or later, without any warranty. Needs NumPy, SciPy and Numba.
 
 import math
 import sys
-from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, replace
-from decimal import Decimal
 from functools import cached_property
-from itertools import groupby, pairwise
-from numbers import Real
+from itertools import pairwise
+from numbers import Number, Real
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache
-from numba.core.sigutils import normalize_signature
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
@@ -62,6 +58,7 @@ Array = NDArray[Any]
 Selector = str | float
 
 SELECTORS: tuple[Selector, ...] = ("inf", "var", 2, 1)
+_FLOATS = np.float32, np.float64  # the types of data that are read without a copy
 
 # Limits, within which a fit needs less than 16 GB
 MAX_CLASSES = 1_000
@@ -86,19 +83,10 @@ _FLATTEST = 1e-3  # the least typical log odds, so that probabilities keep the s
 _TIE = 1e-12  # numbers this close, relative to their size, differ only by rounding
 _SCORE_TIE = 1e-12  # scores are log odds, which have no unit, and tie when they are this close
 _LEAST_GAIN = 1e-7  # a smaller mean gain per sample may be rounding
-_CANCELLED = 1e-4  # a fold left with less of the shared variance than this is fitted on its own
-_NOISE = 1e-28  # variance within classes below this share of the total is rounding
+_CANCELLED = 1e-4  # a difference below this share of its terms has lost too many digits
 _UNDERFLOW = 1e-290  # a sum of squares below this has lost digits
 _NEWTON_TOLERANCE = 1e-9  # the relative step at which a temperature is final
 _NEWTON_STEPS = 200
-
-# Tuning, which decides speed and memory but not the results
-_CACHE_CELLS = 2**13  # power sums of one kind to keep at a time
-_FEWEST_AT_ONCE, _MOST_AT_ONCE = 16, 480  # features to gather at a time
-_TRANSPOSED_AT_ONCE = 64  # features, so that both layouts stay in the cache
-_SMALL_CELLS = 2**19  # numbers whose memory does not matter
-_FOLD_MEMORY = 1 / 4  # the folds that share a pass over X take up about this much of its size
-_TILE = 120  # samples to score at a time; a power of two would make rows clash in the cache
 
 
 # ---- Results ------------------------------------------------------------------------------------
@@ -229,8 +217,8 @@ class CRDA0Result:
                 scores += self._prior_scores()
             if not np.isfinite(scores).all():
                 raise ValueError("Xt has values so large that the scores overflow; rescale it")
-            _level_ties(scores)
-            gathered[batch] = keep(scores)
+            best = scores.max(axis=1, keepdims=True)
+            gathered[batch] = keep(np.where(best - scores < _SCORE_TIE, best, scores))
         return gathered
 
     def _with_yhat(self, Xt: Any) -> Any:
@@ -367,8 +355,8 @@ def crda(
     -------
     CRDAResult
     """
-    names, X, classes, y = _training(X, y, folds=folds)
-    p, n = X.shape
+    names, table, classes, y = _training(X, y, folds=folds)
+    n, p = table.n, table.p
     backward = _is_backward(selection)
     options = _Options(
         backward=backward,
@@ -384,27 +372,28 @@ def crda(
     seed = _count("random_state", random_state, 0)
     folds = _stratified_folds(y, nfolds, seed) if folds is None else _given_folds(folds, n)
 
-    raw = _gather(X, y, classes.size, folds)
-    choice = _search_scales(raw, standardise, options)
-    B, ranking = _final_model(choice, options)
+    data = _read(table, y)
+    whole = data.whole
+    choice = _search_scales(data, folds, standardise, options)
+    B, ranking, al = _final_model(choice, options)
     result = CRDAResult(
         yhat=None,
         B=B,
-        M=raw.class_means(options.centred),
+        M=whole.class_means(options.centred).T,
         K=choice.K,
         Ind=ranking,
-        muX=raw.centre.copy() if options.centred else np.zeros(p),
+        muX=whole.centre if options.centred else np.zeros(p),
         prior=options.prior,
         classes=classes,
         feature_names=names,
-        differences=raw.differences(ranking[: choice.K]),
+        differences=whole.differences(ranking[: choice.K]),
         q=choice.q,
-        regparam=choice.whole.sigma.al,
+        regparam=al,
         kgrid=choice.grid,
         selectors=options.selectors,
         cverr=None,
         selection=selection,
-        scale=choice.whole.part.data.factors is not None,
+        scale=choice.data.is_standardised,
     )
     if (found := choice.validation) is not None:
         times_kept = np.bincount(found.kept.ravel(), minlength=p)
@@ -412,7 +401,7 @@ def crda(
             result,
             cverr=found.cverr,
             cvse=found.cvse,
-            cvpred=classes[found.labels[raw.places]],
+            cvpred=classes[found.labels],
             fold_shares=times_kept[result.features] / len(found.kept),
             temperature=found.temperature,
         )
@@ -454,19 +443,19 @@ def CRDA0(
     q = _selector(q)
     K = None if K is None else _count("K", K, 1)
     if B is None:
-        names, X, classes, y = _training(X, y)
-        data = _gather(X, y, classes.size)
-        B = _fit_whole(data, al=None, centred=False).B.T
-        M = data.class_means(centred=False)
+        names, table, classes, y = _training(X, y)
+        data = _read(table, y)
+        whole, fit = data.whole, _fit(data, al=None, centred=False)
+        B, M = fit.B.T, fit.M.T
     else:
-        data = None
+        whole = None
         names = _names(B if X is None else X, axis=0)
         classes, y = _labels(y)
         B = _matrix("B", B, len(names) if names is not None else None, classes.size)
         M = _matrix("M", M, *B.shape)
     prior = _prior("estimated" if prior is None else prior, classes, y)
     K, ranking = _select(B, K, q, _TIE)
-    differences = None if data is None else data.differences(ranking[:K])
+    differences = None if whole is None else whole.differences(ranking[:K])
     muX = np.zeros(len(B))
     model = CRDA0Result(None, B, M, K, ranking, muX, prior, classes, names, differences=differences)
     return model._with_yhat(Xt)
@@ -488,14 +477,15 @@ def CRDA_coefmat(
     -------
     Coefficients
     """
-    _, X, classes, y = _training(X, y)
-    al = _weight(al)
-    if M is not None:
-        M = _matrix("M", M, len(X), classes.size)
-        al = crda_regparam(X) if al is None else al
-    data = _gather(X, y, classes.size, M=M)
-    fit = _fit_whole(data, al, centred=False)
-    return Coefficients(fit.B.T, data.class_means(centred=False), fit.sigma.al)
+    _, table, classes, y = _training(X, y)
+    al, data = _weight(al), _read(table, y)
+    if M is None:
+        fit = _fit(data, al, centred=False)
+        return Coefficients(fit.B.T, fit.M.T, fit.sigma.al)
+    M = _matrix("M", M, table.p, classes.size)
+    al = _regparam(table, centred=True) if al is None else al
+    scatter = data.scatter(np.arange(table.n), np.arange(table.p), y, M.T)
+    return Coefficients(scatter.coefficients(_sigma(al, y.size, scatter, M.T), M.T).T, M, al)
 
 
 def hard_threshold(
@@ -523,7 +513,7 @@ def hard_threshold(
         raise ValueError("q='var' needs a B with at least two columns; use another q")
     K, ranking = _select(B, None if K is None else _count("K", K, 1), q, 0.0)
     kept = np.zeros(B.shape)
-    _copy_rows(B, ranking[:K], kept)
+    kept[ranking[:K]] = B[ranking[:K]]
     return Thresholded(kept, K, ranking)
 
 
@@ -542,12 +532,7 @@ def crda_regparam(X: ArrayLike, centerX: bool = True) -> float:
     float
         In [0, 1).
     """
-    X, centred = _table("X", X), _flag("centerX", centerX)
-    p, n = X.shape
-    mean = None if centred else np.zeros((p, 1))
-    data = _gather(X, np.zeros(n, np.intp), 1, M=mean, about_mean=centred)
-    scatter = data.gram[:n, :n]
-    return _ell2_weight(p, n, [scatter], scatter.trace(), data.g2[-1])
+    return _regparam(_table(X), _flag("centerX", centerX))
 
 
 # ---- The paper's method -------------------------------------------------------------------------
@@ -556,14 +541,104 @@ def crda_regparam(X: ArrayLike, centerX: bool = True) -> float:
 # R holds the residuals, samples x features: each sample less its class mean. So S = R' R / n.
 
 
-def _ell2_weight(p: int, n: int, blocks: list[Array], trace: float, g2: float) -> float:
-    """Return al, given the scatter's entries in blocks, its trace and the mean excess kurtosis."""
+class _Sigma(NamedTuple):
+    """The regularized covariance ``al S + ridge I``, written as ``ridge (I + ratio R' R)``."""
+
+    al: float
+    ridge: float
+    ratio: float
+
+    def solve(self, gram: Array, rows: Array) -> Array:
+        """Return ``rows (I + ratio gram)^-1``."""
+        system = self.ratio * gram
+        system.flat[:: len(system) + 1] += 1
+        return np.linalg.solve(system, rows.T).T
+
+
+class _Tall(NamedTuple):
+    """The scatter of no more features than samples. `gram` is R' R."""
+
+    gram: Array
+
+    def coefficients(self, sigma: _Sigma, M: Array) -> Array:
+        """Return B, by solving a p x p system."""
+        return sigma.solve(self.gram, M) / sigma.ridge
+
+    def blocks(self, D: Array) -> list[Array]:
+        """Return matrices whose squares add up to those of R' R + D' D."""
+        return [self.gram + D.T @ D]
+
+    def keep(self, features: Array) -> "_Tall":
+        return _Tall(self.gram.take(features, axis=0).take(features, axis=1))
+
+
+class _Wide(NamedTuple):
+    """The scatter of more features than samples. `gram` is R R'."""
+
+    gram: Array
+    R: Array
+
+    def coefficients(self, sigma: _Sigma, M: Array) -> Array:
+        """Return B, by Woodbury's identity and an n x n system."""
+        weights = sigma.ratio * sigma.solve(self.gram, M @ self.R.T)
+        return (M - weights @ self.R) / sigma.ridge
+
+    def blocks(self, D: Array) -> list[Array]:
+        return [self.gram, D @ D.T, math.sqrt(2) * (D @ self.R.T)]
+
+    def keep(self, features: Array) -> "_Tall | _Wide":
+        R = self.R.take(features, axis=1)
+        return _Wide(R @ R.T, R) if features.size > len(R) else _Tall(R.T @ R)
+
+
+class _Fit(NamedTuple):
+    """The paper's classifier for the `classes` that its samples have, less `origin`."""
+
+    classes: Array
+    origin: Array
+    scatter: _Tall | _Wide
+    sigma: _Sigma
+    M: Array
+    B: Array
+
+
+def _fit(data: "_Data", al: float | None, centred: bool, rows: Array | None = None) -> _Fit:
+    """Fit to some rows of the data, or by default to all."""
+    classes, y, moments = data.part(rows)
+    rows = np.arange(y.size) if rows is None else rows
+    if classes.size < 2:
+        raise ValueError("its training part has only one class")
+    scatter = data.class_scatter(rows, y, moments.class_means(centred=False))
+    between = moments.means * data.factors * np.sqrt(moments.counts)[:, None]
+    if al is None:
+        al = _ell2_weight(y.size, scatter, between, moments.kurtoses)
+    sigma = _sigma(al, y.size, scatter, between)
+    origin = moments.centre if centred else np.zeros(data.X.p)
+    M = moments.class_means(centred) * data.factors
+    return _Fit(classes, origin, scatter, sigma, M, scatter.coefficients(sigma, M))
+
+
+def _sigma(al: float, n: int, scatter: _Tall | _Wide, means: Array) -> _Sigma:
+    """Shrink S towards the multiple of I that has the same trace."""
+    p, within = means.shape[1], float(scatter.gram.trace())
+    if not within > max(_UNDERFLOW, _TIE**2 * np.vdot(means, means)):
+        raise ValueError("X has no variance within classes, or too little to square")
+    if 1 - al < p * math.ulp(1.0):
+        raise ValueError(f"al = {al} is too near 1 for {p} features; lower it")
+    ridge = (1 - al) * within / (n * p)
+    return _Sigma(al, ridge, al / n / ridge)
+
+
+def _ell2_weight(n: int, scatter: _Tall | _Wide, D: Array, kurtoses: Array) -> float:
+    """Estimate al from the total scatter, R' R + D' D, and the features' excess kurtoses."""
     if n < 4:
         raise ValueError(f"X has {n} samples, but estimating al needs at least 4; pass al")
+    p, trace = kurtoses.size, scatter.gram.trace() + np.vdot(D, D)
     if not trace > _UNDERFLOW:
         raise ValueError("X has no variance, or too little to square; check or rescale it")
-    concentration = float(sum(np.vdot(unit, unit) for unit in (block / trace for block in blocks)))
-    kurtosis = (n - 1) / ((n - 2) * (n - 3)) * ((n + 1) * float(g2) + 6)
+    shares = (block / trace for block in scatter.blocks(D))
+    concentration = float(sum(np.vdot(share, share) for share in shares))
+    kurtosis = (n - 1) / ((n - 2) * (n - 3)) * ((n + 1) * float(kurtoses.mean()) + 6)
     kappa = max(kurtosis / 3, -2 / (p + 2) * 39 / 40)  # just inside the elliptical lower bound
     tau2 = kappa / n
     tau1 = 1 / (n - 1) + tau2
@@ -574,63 +649,16 @@ def _ell2_weight(p: int, n: int, blocks: list[Array], trace: float, g2: float) -
     return excess / (excess + (sphericity + p) * tau1 + sphericity * tau2) if excess > 0 else 0.0
 
 
-class _Sigma(NamedTuple):
-    """The regularized covariance ``al S + ridge I``, written as ``ridge (I + ratio R' R)``."""
-
-    al: float
-    ridge: float
-    ratio: float
-
-    def solve(self, scatter: Array, rows: Array) -> Array:
-        """Return ``rows (I + ratio scatter)^-1``."""
-        system = self.ratio * scatter
-        system.flat[:: len(system) + 1] += 1
-        return np.linalg.solve(system, rows.T).T
-
-
-def _sigma(al: float, p: int, n: int, within: float) -> _Sigma:
-    """Shrink S towards the multiple of I that has the same trace, ``within / n``."""
-    if 1 - al < p * math.ulp(1.0):
-        raise ValueError(f"al = {al} is too near 1 for {p} features; lower it")
-    ridge = (1 - al) * within / (n * p)
-    return _Sigma(al, ridge, al / n / ridge)
-
-
-class _Tall(NamedTuple):
-    """No more features than samples, known by their scatter R' R."""
-
-    scatter: Array
-
-    def coefficients(self, sigma: _Sigma, M: Array) -> Array:
-        """Return B, by solving a p x p system."""
-        return sigma.solve(self.scatter, M) / sigma.ridge
-
-    def keep(self, features: Array) -> "_Tall":
-        return _Tall(self.scatter.take(features, axis=0).take(features, axis=1))
-
-
-class _Wide(NamedTuple):
-    """More features than samples, known by their residuals."""
-
-    R: Array
-
-    def coefficients(self, sigma: _Sigma, M: Array) -> Array:
-        """Return B, by Woodbury's identity and an n x n system."""
-        weights = sigma.ratio * sigma.solve(self.R @ self.R.T, M @ self.R.T)
-        return (M - weights @ self.R) / sigma.ridge
-
-    def keep(self, features: Array) -> "_Tall | _Wide":
-        return _tall_or_wide(self.R.take(features, axis=1))
-
-
-def _tall_or_wide(R: Array) -> _Tall | _Wide:
-    n, p = R.shape
-    return _Wide(R) if p > n else _Tall(R.T @ R)
+def _regparam(X: "_Table", centred: bool) -> float:
+    """Estimate al without labels."""
+    data = _read(X, np.zeros(X.n, np.intp), centred)
+    scatter = data.scatter(np.arange(X.n), np.arange(X.p), data.y, data.whole.centre[None])
+    return _ell2_weight(X.n, scatter, np.zeros((1, X.p)), data.whole.kurtoses)
 
 
 def _select(B: Array, K: int | None, q: Selector, tie: float) -> tuple[int, Array]:
     """Threshold B, features x classes: return how many rows to keep, and all rows in order."""
-    lengths = _lengths(B.T, (q,))[0]
+    lengths = _lengths(np.ascontiguousarray(B.T), q)
     return _default_K(lengths) if K is None else min(K, len(B)), _ranking(lengths, tie)
 
 
@@ -641,16 +669,23 @@ def _discriminants(x: Array, B: Array, M: Array) -> Array:
     return scores
 
 
-def _lengths(B: Array, selectors: tuple[Selector, ...]) -> Array:
-    """Return the features' lengths up to a factor, for one selector or for all `SELECTORS`."""
-    q = selectors[0]
-    if q not in SELECTORS:
-        sizes = np.sort(np.abs(B), axis=0)  # sorted, so that the same entries give the same sum
-        shares = np.divide(sizes, sizes[-1], out=np.zeros_like(sizes), where=sizes[-1] > 0)
-        return sizes[-1:] * (shares**q).sum(axis=0) ** (1 / float(q))
-    lengths = np.zeros((len(SELECTORS), B.shape[1]))
-    _row_lengths(np.ascontiguousarray(B), lengths, np.zeros(B.shape[1]))
-    return lengths[SELECTORS.index(q) :][: len(selectors)]
+def _lengths(B: Array, q: Selector) -> Array:
+    """Return the features' lengths, up to a common factor."""
+    sizes = np.abs(B)
+    if q == "inf":
+        return sizes.max(axis=0)
+    if q == 1:
+        return sizes.sum(axis=0)
+    if q in ("var", 2):
+        exponent = math.frexp(max(sizes.max(), _UNDERFLOW))[1]
+        B = B * 2.0**-exponent  # an exact scaling that keeps the squares in range
+        if q == "var":
+            B = len(B) * B - B.sum(axis=0)  # with no division, exact ties stay ties
+        squares = np.einsum("gj,gj->j", B, B)
+        return squares if q == "var" else np.sqrt(squares)
+    sizes.sort(axis=0)  # so that the same entries give the same sum
+    shares = np.divide(sizes, sizes[-1], out=np.zeros_like(sizes), where=sizes[-1] > 0)
+    return sizes[-1] * (shares**q).sum(axis=0) ** (1 / float(q))
 
 
 def _default_K(lengths: Array) -> int:
@@ -658,18 +693,14 @@ def _default_K(lengths: Array) -> int:
     return max(1, int(np.count_nonzero(excess > excess.sum() / excess.size)))
 
 
-def _ranking(lengths: Array, tie: float = _TIE) -> Array:
-    """Order features from longest to shortest, with lengths that tie in their given order.
+def _ranking(values: Array, tie: float = _TIE) -> Array:
+    """Order the last axis from largest to least, with values that tie in their given order.
 
-    Discrete data and duplicates give many equal lengths, which rounding must not reorder.
+    Discrete data and duplicates give many equal values, which rounding must not reorder.
     """
-    order = (-lengths).argsort()  # many times faster than a stable sort, but ties need mending
-    ranked = lengths[order]
-    drops = ranked[1:] < ranked[:-1] * (1 - tie)
-    if np.count_nonzero(drops) == drops.size:
-        return order
-    run = np.concatenate([[0], drops.cumsum()]) * order.size
-    return np.sort(run + order) - run
+    order = (-values).argsort()  # many times faster than a stable sort, but ties need mending
+    _mend_ties(np.atleast_2d(values), tie, np.atleast_2d(order))
+    return order
 
 
 # ---- Backward selection -------------------------------------------------------------------------
@@ -700,15 +731,13 @@ def _backward_steps(fit: "_Fit", grid: Array, q: Selector) -> Iterator[_Step]:
     A feature's part in the distance between the classes is its coefficients times its class
     means. So its rank goes by the product of their lengths, in which its unit cancels.
     """
-    B, M = fit.B, fit.means - fit.origin
+    B, M, scatter = fit.B, fit.M, fit.scatter
     p = B.shape[1]
-    is_rounding = np.abs(M) < _TIE * fit.part.data.spreads
-    separations = _lengths(np.where(is_rounding, 0.0, M), (q,))[0]
+    separations = _lengths(M, q)
     sizes = sorted(size for size in {*_ladder(p), *grid.tolist()} if size >= grid[0])
     kept = np.arange(p)
-    block: _Part | _Tall | _Wide = fit.part
     while True:
-        order = _ranking(_lengths(B, (q,))[0] * separations[kept])
+        order = _ranking(_lengths(B, q) * separations[kept])
         yield _Step(kept, B, M, kept[order])
         sizes.pop()
         if not sizes:
@@ -716,13 +745,13 @@ def _backward_steps(fit: "_Fit", grid: Array, q: Selector) -> Iterator[_Step]:
         best = np.sort(order[: sizes[-1]])
         kept = kept[best]
         M = M.take(best, axis=1)
-        block = block.keep(best)
-        B = block.coefficients(fit.sigma, M)
+        scatter = scatter.keep(best)
+        B = scatter.coefficients(fit.sigma, M)
 
 
 # ---- The search ---------------------------------------------------------------------------------
 #
-# A cell is one K with one selector. Samples are in the order of `_Data`: sorted by fold.
+# A cell is one K with one selector. `folds` holds each sample's fold, from 0 up.
 
 
 class _Options(NamedTuple):
@@ -751,9 +780,10 @@ class _Validation(NamedTuple):
 
 
 class _Choice(NamedTuple):
-    """The outcome of the search at one scale, and the fit to all samples and features."""
+    """The outcome of the search at one scale."""
 
-    whole: "_Fit"
+    data: "_Data"
+    whole: _Fit
     grid: Array
     K: int
     q: Selector
@@ -764,16 +794,16 @@ class _UnfitFoldError(ValueError):
     """The training part of a fold is too small or too uniform for a fit."""
 
 
-def _search_scales(raw: "_Data", scale: bool | None, options: _Options) -> _Choice:
+def _search_scales(raw: "_Data", folds: Array, scale: bool | None, options: _Options) -> _Choice:
     """Search at the given scale. Given None, take the usual one unless the other is better."""
 
     def search(standardise: bool) -> _Choice:
-        return _search(raw.standardised() if standardise else raw, options)
+        return _search(raw.standardised() if standardise else raw, folds, options)
 
     if scale is not None:
         return search(scale)
     usual = search(standardise=options.backward)
-    if usual.validation is None or (not options.backward and _spreads_are_alike(raw)):
+    if usual.validation is None or (not options.backward and _spreads_are_alike(raw.whole)):
         return usual
     other = search(standardise=not options.backward)
     if other.validation is None:
@@ -782,15 +812,16 @@ def _search_scales(raw: "_Data", scale: bool | None, options: _Options) -> _Choi
     return other if _is_clear(gains) else usual
 
 
-def _spreads_are_alike(data: "_Data") -> bool:
+def _spreads_are_alike(whole: "_Moments") -> bool:
     """Tell whether one ridge, which goes by the mean variance, suits all features as they are."""
-    varies = data.spreads > 0
-    spreads = data.spreads[varies]
+    varies = whole.spreads > 0
+    spreads = whole.spreads[varies]
     if not spreads.size:
         return True
     overall = math.sqrt(spreads @ spreads / spreads.size)
     lower_quartile = np.partition(spreads, spreads.size // 4)[spreads.size // 4]
-    best = spreads[np.argmax(data.between[varies] / spreads**2)]
+    between = whole.counts @ whole.means**2
+    best = spreads[np.argmax(between[varies] / spreads**2)]
     suits_most = overall <= _ALIKE_MOST * lower_quartile
     suits_best = 1 / _ALIKE_BEST <= best / overall <= _ALIKE_BEST
     return bool(suits_most and suits_best)
@@ -804,29 +835,30 @@ def _is_clear(gains: Array) -> bool:
     return bool(gains.mean() * (1 - _TIE) > standard_error)
 
 
-def _search(data: "_Data", options: _Options) -> _Choice:
+def _search(data: "_Data", folds: Array, options: _Options) -> _Choice:
     """Choose a cell by cross-validation. A single cell can do without it."""
-    whole = _fit_whole(data, options.al, options.centred)
+    whole = _fit(data, options.al, options.centred)
     if options.kgrid is not None:
         core, grid = options.kgrid, np.unique(options.kgrid)
     elif options.backward:
-        core = grid = np.unique(_ladder(data.p))
+        core = grid = np.unique(_ladder(data.X.p))
     else:
-        core, grid = _default_grid(_lengths(whole.B, options.selectors), options.nK)
+        core, grid = _default_grid(whole.B, options)
     try:
         if options.backward:
-            found = _validate_backward(data, grid, options)
+            found = _validate_backward(data, folds, grid, options)
         else:
-            found = _validate_threshold(data, grid, core, options)
+            found = _validate_threshold(data, folds, grid, core, options)
     except _UnfitFoldError:
         if grid.size * len(options.selectors) > 1:
             raise
-        return _Choice(whole, grid, int(grid[0]), options.selectors[0], None)
-    return _Choice(whole, grid, int(grid[found.row]), options.selectors[found.column], found)
+        return _Choice(data, whole, grid, int(grid[0]), options.selectors[0], None)
+    K, q = int(grid[found.row]), options.selectors[found.column]
+    return _Choice(data, whole, grid, K, q, found)
 
 
-def _final_model(choice: _Choice, options: _Options) -> tuple[Array, Array]:
-    """Return B, features x classes and in the units of X, and all features, best first."""
+def _final_model(choice: _Choice, options: _Options) -> tuple[Array, Array, float]:
+    """Return B, features x classes and in the units of X; all features, best first; and al."""
     whole = choice.whole
     if options.backward:
         ranking = np.empty(whole.B.shape[1], np.intp)
@@ -836,9 +868,21 @@ def _final_model(choice: _Choice, options: _Options) -> tuple[Array, Array]:
         B[:, step.kept] = step.B
     else:
         B = whole.B
-        ranking = _ranking(_lengths(B, (choice.q,))[0])
-    factors = whole.part.data.factors
-    return (B if factors is None else B * factors).T, ranking
+        ranking = _ranking(_lengths(B, choice.q))
+    return (B * choice.data.factors).T, ranking, whole.sigma.al
+
+
+def _fit_folds(data: "_Data", folds: Array, options: _Options) -> Iterator[tuple[Array, _Fit]]:
+    """Yield each fold's samples, and the fit to the others."""
+    for fold in range(folds.max() + 1):
+        try:
+            fit = _fit(data, options.al, options.centred, np.flatnonzero(folds != fold))
+        except ValueError as error:
+            raise _UnfitFoldError(
+                f"A cross-validation fold cannot be fitted ({error}). To fit without folds, "
+                "pass one K (as kgrid) and one q."
+            ) from error
+        yield np.flatnonzero(folds == fold), fit
 
 
 def _stratified_folds(y: Array, count: int, seed: int) -> Array:
@@ -850,47 +894,47 @@ def _stratified_folds(y: Array, count: int, seed: int) -> Array:
     return folds
 
 
-def _default_grid(lengths: Array, nK: int) -> tuple[Array, Array]:
+def _default_grid(B: Array, options: _Options) -> tuple[Array, Array]:
     """Return R's grid of K in R's order, and the sorted grid that extends it to 1 and to p."""
-    p = lengths.shape[1]
-    ends = math.log(_CORE_START * p), math.log(min(map(_default_K, lengths)))
-    core = np.exp(np.linspace(*ends, nK)).round().clip(1, p).astype(int)
+    p = B.shape[1]
+    top = min(_default_K(_lengths(B, q)) for q in options.selectors)
+    ends = math.log(_CORE_START * p), math.log(top)
+    core = np.exp(np.linspace(*ends, options.nK)).round().clip(1, p).astype(int)
     below = (2**power for power in range(int(core.min() - 1).bit_length()))
     return core, np.array(sorted({*below, *core.tolist(), p}))
 
 
-def _validate_threshold(data: "_Data", grid: Array, core: Array, options: _Options) -> _Validation:
+def _validate_threshold(
+    data: "_Data", folds: Array, grid: Array, core: Array, options: _Options
+) -> _Validation:
     """Score every cell on every fold, choose by the error rates as R does, and calibrate."""
-    sampled = _calibration_samples(data)
+    y, G = data.y, options.prior.size
+    sampled = _calibration_samples(y, folds)
+    slots = np.full(y.size, -1)
+    slots[sampled] = np.arange(sampled.size)
     cells = grid.size, len(options.selectors)
-    _check_scores(cells, data.n + sampled.size * data.G)
-    labels = np.empty((*cells, data.n), np.int16)
-    scores = np.full((*cells, sampled.size, data.G), -np.inf)
-    rankings = np.empty((len(data.folds), len(options.selectors), data.p), np.uint32)
-    for fold, fit in enumerate(_fit_folds(data, options.al, options.centred)):
-        for column, lengths in enumerate(_lengths(fit.B, options.selectors)):
-            rankings[fold, column] = _ranking(lengths)
-        classes, held = fit.part.classes, data.folds[fold]
-        terms = np.empty((data.p, classes.size, 2))
-        _by_feature(fit.B, fit.means, fit.origin, terms)
-        model = terms, np.log(options.prior[classes]), classes, rankings[fold]
-        x = np.empty((data.p, min(held.stop - held.start, _TILE)))
-        running = np.empty((classes.size, x.shape[1]))
-        for first in range(held.start, held.stop, _TILE):
-            count = fit.part.restore(first - held.start, x)
-            _score_cells(x, first, count, model, grid, sampled, running, labels, scores)
+    _check_scores(cells, y.size + sampled.size * G)
+    labels = np.empty((*cells, y.size), np.int16)
+    scores = np.full((*cells, sampled.size, G), -np.inf)
+    rankings = []
+    for held, fit in _fit_folds(data, folds, options):
+        ranking = _ranking(np.array([_lengths(fit.B, q) for q in options.selectors]))
+        rankings.append(ranking.astype(np.uint32))
+        model = fit.B, fit.M, np.log(options.prior[fit.classes]), fit.classes
+        for rows, x in data.held_out(held, np.arange(data.X.p), fit.origin):
+            _score_cells(x, rows, slots, model, ranking, grid, labels, scores)
 
-    cverr, cvse = _error_rates(labels, data)
-    row, column = _choose(cverr, labels, data, grid.searchsorted(core))
-    no_offsets = np.zeros(data.G)
+    wrong = labels != y.astype(labels.dtype)
+    cverr, cvse = _error_rates(wrong, folds)
+    row, column = _choose(cverr, wrong, folds, grid.searchsorted(core))
     chosen = scores[row, column][None]
-    temperatures, losses = _calibrate(chosen, no_offsets, data.y[sampled], options.prior)
-    kept = rankings[:, column, : grid[row]].astype(np.intp)
+    temperatures, losses = _calibrate(chosen, np.zeros(G), y[sampled], options.prior)
+    kept = np.array([ranking[column, : grid[row]] for ranking in rankings], np.intp)
     predicted = labels[row, column].copy()
     return _Validation(row, column, cverr, cvse, predicted, kept, temperatures.item(), losses[0])
 
 
-def _choose(cverr: Array, labels: Array, data: "_Data", core: Array) -> tuple[int, int]:
+def _choose(cverr: Array, wrong: Array, folds: Array, core: Array) -> tuple[int, int]:
     """Make R's choice in the rows `core`, unless a cell in another row is clearly better."""
     inside = list(dict.fromkeys(core.tolist()))
     chosen = _first_best(cverr, inside)
@@ -898,9 +942,9 @@ def _choose(cverr: Array, labels: Array, data: "_Data", core: Array) -> tuple[in
     if not nearest_first:
         return chosen
     rival = _first_best(cverr, nearest_first)
-    gains = (labels[chosen] != data.y).astype(float) - (labels[rival] != data.y)
-    sizes = np.diff(data.bounds)
-    gains *= (sizes.mean() / sizes).repeat(sizes)  # as in cverr, the folds count equally
+    gains = wrong[chosen].astype(float) - wrong[rival]
+    sizes = np.bincount(folds)
+    gains *= sizes.mean() / sizes[folds]  # as in cverr, the folds count equally
     return rival if _is_clear(gains) else chosen
 
 
@@ -913,58 +957,54 @@ def _first_best(cverr: Array, rows: list[int]) -> tuple[int, int]:
     return rows[first], int(np.argmax(means <= means.min() + _TIE))
 
 
-def _validate_backward(data: "_Data", grid: Array, options: _Options) -> _Validation:
+def _validate_backward(data: "_Data", folds: Array, grid: Array, options: _Options) -> _Validation:
     """Score every step on every fold, calibrate each K, and choose by the log loss."""
-    _check_scores((grid.size, 1), data.n * data.G)
-    scores = np.full((grid.size, data.n, data.G), -np.inf)
-    rankings = np.empty((len(data.folds), data.p), np.intp)
-    rows = {K: row for row, K in enumerate(grid.tolist())}
-    for fold, fit in enumerate(_fit_folds(data, options.al, options.centred)):
-        held = data.folds[fold]
-        x = np.empty((data.p, held.stop - held.start))
-        fit.part.restore(0, x)
-        x -= fit.origin[:, None]
-        for step in _backward_steps(fit, grid, options.selectors[0]):
-            rankings[fold, : step.kept.size] = step.ranking
-            if step.kept.size in rows:
-                found = _discriminants(x.take(step.kept, axis=0), step.B.T, step.M.T)
-                scores[rows[step.kept.size], held][:, fit.part.classes] = found
+    y, G = data.y, options.prior.size
+    _check_scores((grid.size, 1), y.size * G)
+    scores = np.full((grid.size, y.size, G), -np.inf)
+    lists = []
+    for held, fit in _fit_folds(data, folds, options):
+        steps = [s for s in _backward_steps(fit, grid, options.selectors[0]) if s.kept.size in grid]
+        lists.append([step.kept for step in reversed(steps)])
+        for rows, x in data.held_out(held, steps[0].kept, fit.origin):
+            for table, step in zip(scores, reversed(steps), strict=True):
+                kept = steps[0].kept.searchsorted(step.kept)
+                table[rows[:, None], fit.classes] = _discriminants(x[kept], step.B.T, step.M.T)
 
-    sampled = _calibration_samples(data)
+    sampled = _calibration_samples(y, folds)
     log_prior = np.log(options.prior)
     sampled_scores = scores.take(sampled, axis=1)
-    temperatures, losses = _calibrate(sampled_scores, log_prior, data.y[sampled], options.prior)
-    scores += temperatures[:, None, None] * log_prior
-    _level_ties(scores.reshape(-1, data.G))
-    labels = scores.argmax(axis=2).astype(np.int16)
-    cverr, cvse = _error_rates(labels[:, None], data)
+    temperatures, losses = _calibrate(sampled_scores, log_prior, y[sampled], options.prior)
+    labels = np.empty((grid.size, y.size), np.int16)
+    for table, temperature, found in zip(scores, temperatures, labels, strict=True):
+        _first_of_the_best(np.ascontiguousarray((table + temperature * log_prior).T), found)
+    cverr, cvse = _error_rates(labels[:, None] != y, folds)
     # The most probable K under a prior in proportion to 1 / (n + K). Among lists much longer
     # than n, one twice as long must make the held-out labels twice as likely.
-    costs = losses.sum(axis=1) + np.log(data.n + grid)
+    costs = losses.sum(axis=1) + np.log(y.size + grid)
     if options.kgrid is None:  # neighbours on the ladder are alike, so their sum is less noisy
         costs = np.convolve(np.pad(costs, 1, "edge"), np.ones(3), "valid")
     row = int(costs.argmin())
-    kept = rankings[:, : grid[row]]
+    kept = np.array([features[row] for features in lists])
     return _Validation(row, 0, cverr, cvse, labels[row], kept, temperatures.item(row), losses[row])
 
 
-def _error_rates(labels: Array, data: "_Data") -> tuple[Array, Array]:
+def _error_rates(wrong: Array, folds: Array) -> tuple[Array, Array]:
     """Return each cell's mean error rate over the folds, and the standard error of that mean."""
-    rates = np.empty((len(data.folds), *labels.shape[:2]))
-    _fold_rates(labels, data.y.astype(labels.dtype), data.bounds, rates)
-    mean = rates.sum(axis=0) / len(rates)
-    variance = ((rates - mean) ** 2).sum(axis=0) / (len(rates) - 1)
-    return mean, np.sqrt(variance / len(rates))
+    count = folds.max() + 1
+    rates = np.array([wrong.compress(folds == fold, axis=2).mean(axis=2) for fold in range(count)])
+    return rates.mean(axis=0), rates.std(axis=0, ddof=1) / math.sqrt(count)
 
 
 # ---- Calibration --------------------------------------------------------------------------------
 
 
-def _calibration_samples(data: "_Data") -> Array:
+def _calibration_samples(y: Array, folds: Array) -> Array:
     """Return all samples, or of a class that has plenty, a share spread evenly over the folds."""
-    enough = max(1, _CALIBRATION_CELLS // data.G**2)
-    by_class = data.y.astype(np.int16).argsort(kind="stable")
-    ends = [0, *data.counts.cumsum().tolist()]
+    counts = np.bincount(y)
+    enough = max(1, _CALIBRATION_CELLS // counts.size**2)
+    by_class = np.lexsort((folds, y.astype(np.int16)))
+    ends = [0, *counts.cumsum().tolist()]
     shares = [by_class[a : b : math.ceil((b - a) / enough)] for a, b in pairwise(ends)]
     return np.sort(np.concatenate(shares))
 
@@ -991,368 +1031,155 @@ def _calibrate(scores: Array, offsets: Array, y: Array, prior: Array) -> tuple[A
     return temperatures, losses
 
 
-# ---- All folds from one Gram matrix -------------------------------------------------------------
+# ---- Reading the data ---------------------------------------------------------------------------
+
+
+class _Table(NamedTuple):
+    """Dense or sparse data, n samples x p features, in one form for the compiled loops.
+
+    Sample i is ``values[starts[i]:starts[i + 1]]``. `columns` tells which feature each value
+    belongs to, or is None if all are stored.
+    """
+
+    values: Array
+    starts: Array
+    columns: Array | None
+    n: int
+    p: int
+
+
+class _Moments(NamedTuple):
+    """What some samples tell about each feature on its own."""
+
+    counts: Array  # the classes' sizes
+    centre: Array  # the overall mean
+    means: Array  # the class means less the centre
+    spreads: Array  # standard deviations, which are zero for a constant but for rounding
+    kurtoses: Array  # in excess of the Gaussian's
+
+    def class_means(self, centred: bool) -> Array:
+        return self.means if centred else self.means + self.centre
+
+    def differences(self, features: Array) -> Array:
+        """Return the centred class means in standard deviations, features x classes."""
+        return (self.means[:, features] * _reciprocals(self.spreads[features])).T
+
+
+def _moments(X: _Table, rows: Array, y: Array, centred: bool = True) -> _Moments:
+    """Pass twice over some rows of X, whose labels are y. If not `centred`, the centre is zero."""
+    n, counts = rows.size, np.bincount(y)
+    first, sizes, squares, fourths = np.zeros((4, X.p))
+    means = np.zeros((counts.size, X.p))
+    stored = np.zeros((counts.size, 0 if X.columns is None else X.p))
+    if centred:  # measured from one of its values, a constant feature is exactly zero
+        first = _block(X, rows[:1], np.arange(X.p), y[:1] * 0, first[None], np.ones(X.p))[0]
+    _add_by_class(X.values, X.starts, X.columns, rows, y, first, means, sizes, stored)
+    if X.columns is not None:
+        means -= (counts[:, None] - stored) * first
+        sizes += np.abs(first)
+    shift = means.sum(axis=0) / n if centred else 0.0
+    means /= counts[:, None]
+    means -= shift
+    centre = first + shift
+
+    units = 1 / (sizes + _UNDERFLOW)  # which keep the fourth powers in range
+    _add_powers(X.values, X.starts, X.columns, rows, centre, units, squares, fourths)
+    if X.columns is not None:
+        zeros, square = n - stored.sum(axis=0), (centre * units) ** 2
+        np.putmask(square, zeros == 0, 0)
+        squares += zeros * square
+        fourths += zeros * square**2
+    kurtoses = np.where(squares > 0, n * fourths * _reciprocals(squares**2) - 3, 0)
+    spreads = np.sqrt(squares / n) / units
+    spreads[(spreads**2 < _UNDERFLOW) | (spreads < _TIE * np.abs(centre))] = 0
+    means[np.abs(means) < _TIE * spreads] = 0
+    return _Moments(counts, centre, means, spreads, kurtoses)
+
+
+def _reciprocals(values: Array) -> Array:
+    """Return 1 / values, with 0 for 0."""
+    return np.divide(1, values, out=np.zeros_like(values), where=values > 0)
+
+
+def _block(
+    X: _Table, rows: Array, features: Array, y: Array, centres: Array, factors: Array
+) -> Array:
+    """Return ``(X[rows, features] - centres[y]) * factors`` as a dense array."""
+    block = np.empty((rows.size, features.size))
+    spare = np.zeros(X.p, X.values.dtype)
+    how = features.astype(np.uintp), y, np.ascontiguousarray(centres), factors
+    _gather(X.values, X.starts, X.columns, rows, how, spare, block)
+    return block
 
 
 @dataclass(frozen=True, eq=False)
 class _Data:
-    """All that the fits need from X. `_gather` builds it in one pass.
+    """The training data at one scale: each feature of X counts as multiplied by its factor."""
 
-    The rows of `Y` are the `residuals`, sorted by fold; the class `means` less the `centre`;
-    and the centre. Kept apart, the three cannot swamp each other's digits.
-    """
-
-    X: Array
-    Y: Array
-    y: Array  # the class of each residual
-    places: Array  # the row of Y for each column of X
-    bounds: Array  # where the folds start and end
-    n: int  # the residuals that the means and the Gram matrix are made from; any others follow
-    counts: Array  # the sizes of the classes among those
-    g2: Array  # the features' mean excess kurtosis without each fold, and last with all
-    within: Array  # each feature's sum of squares within the classes,
-    between: Array  # and between them
-    factors: Array | None = None  # what each feature of X has been multiplied by
-
-    @property
-    def p(self) -> int:
-        return self.Y.shape[1]
-
-    @property
-    def G(self) -> int:
-        return self.counts.size
-
-    @property
-    def residuals(self) -> Array:
-        return self.Y[: self.n]
-
-    @property
-    def means(self) -> Array:
-        return self.Y[self.y.size : -1]
-
-    @property
-    def centre(self) -> Array:
-        return self.Y[-1]
-
-    @property
-    def kind(self) -> type["_Part"]:
-        return _WidePart if self.p > self.y.size else _TallPart
-
-    @cached_property
-    def gram(self) -> Array:
-        return self.kind.gram(self)
-
-    @cached_property
-    def folds(self) -> list[slice]:
-        return [slice(start, stop) for start, stop in pairwise(self.bounds.tolist())]
-
-    @cached_property
-    def spreads(self) -> Array:
-        """The features' standard deviations, or zero where they are constant but for rounding."""
-        variances = (self.within + self.between) / self.n
-        spreads = np.sqrt(variances)
-        spreads[(variances < _UNDERFLOW) | (spreads < _TIE * np.abs(self.centre))] = 0
-        return spreads
-
-    def class_means(self, centred: bool) -> Array:
-        """Return M as the results hold it, features x classes."""
-        return (self.means + (0.0 if centred else self.centre)).T
-
-    def differences(self, features: Array) -> Array:
-        """Return the centred class means in standard deviations, features x classes."""
-        return (self.means.take(features, axis=1) * _reciprocals(self.spreads[features])).T
+    X: _Table
+    y: Array
+    whole: _Moments  # of all samples, in the units of X
+    factors: Array
+    is_standardised: bool = False
 
     def standardised(self) -> "_Data":
         """Divide by the spreads. They owe nothing to the labels, so all folds can share them."""
-        return self.scaled(_reciprocals(self.spreads))
+        return replace(self, factors=_reciprocals(self.whole.spreads), is_standardised=True)
 
-    def scaled(self, factors: Array) -> "_Data":
-        within, between = self.within * factors**2, self.between * factors**2
-        return replace(self, Y=self.Y * factors, within=within, between=between, factors=factors)
+    def part(self, rows: Array | None) -> tuple[Array, Array, _Moments]:
+        """Return the classes that some rows have, their positions among those, and the moments."""
+        if rows is None:
+            return np.arange(self.whole.counts.size), self.y, self.whole
+        is_present = np.bincount(self.y[rows]) > 0
+        y = (is_present.cumsum() - 1)[self.y[rows]]
+        return np.flatnonzero(is_present), y, _moments(self.X, rows, y)
 
-    def part(self, fold: int | None) -> "_Part":
-        """Return the statistics of the samples outside a fold, or given None, of all `n`."""
-        if fold is None:
-            return self.kind(self, slice(self.n, self.y.size), self.g2[-1])
-        held = self.folds[fold]
-        part = self.kind(self, held, self.g2[fold])
-        shared = self.within.sum()
-        if part.classes.size < self.G:
-            shared += self.between.sum()
-        if part.within > _CANCELLED * shared:
-            return part
-        # The fold held nearly all the variance, so taking it out cost too many digits.
-        is_held = (held.start <= self.places) & (self.places < held.stop)
-        y = self.y[self.places]
-        alone = _gather(self.X, y, self.G, is_held.astype(np.intp), spare_last=True)
-        return (alone if self.factors is None else alone.scaled(self.factors)).part(None)
+    def held_out(self, held: Array, features: Array, origin: Array) -> Iterator[tuple[Array, ...]]:
+        """Yield batches of the rows `held`, each with its data less `origin`, features x rows."""
+        centre, factors = origin[None, features], self.factors[features]
+        for batch in _batches(held.size, _MIN_BATCH * features.size):
+            rows = held[batch]
+            x = _block(self.X, rows, features, np.zeros_like(rows), centre, factors)
+            yield rows, np.ascontiguousarray(x.T)
 
+    def scatter(self, rows: Array, features: Array, y: Array, centres: Array) -> _Tall | _Wide:
+        """Return the scatter of some rows and features about ``centres[y]``."""
+        factors = self.factors[features]
+        if features.size > rows.size:
+            R = _block(self.X, rows, features, y, centres, factors)
+            return _Wide(R @ R.T, R)
+        gram = np.zeros((features.size, features.size))
+        for batch in _batches(rows.size, features.size):
+            R = _block(self.X, rows[batch], features, y[batch], centres, factors)
+            gram += R.T @ R
+        return _Tall(gram)
 
-def _reciprocals(spreads: Array) -> Array:
-    """Return 1 / spreads, with 0 for a constant feature."""
-    return np.divide(1, spreads, out=np.zeros_like(spreads), where=spreads > 0)
+    def class_scatter(self, rows: Array, y: Array, means: Array) -> _Tall | _Wide:
+        """Return the scatter of all features about their class `means` in these rows.
 
-
-def _gather(
-    X: Array,
-    y: Array,
-    G: int,
-    folds: Array | None = None,
-    *,
-    M: Array | None = None,
-    about_mean: bool = True,
-    spare_last: bool = False,
-) -> _Data:
-    """Read X, a few features at a time, so that each is worked on while it is in the cache.
-
-    `M`, features x classes, replaces the class means. The kurtoses are `about_mean` or about zero.
-    With `spare_last`, the last fold has no part in any statistic.
-    """
-    p, total = X.shape
-    folds = np.zeros(total, np.intp) if folds is None else folds
-    order = folds.argsort(kind="stable")
-    places = np.empty_like(order)
-    places[order] = np.arange(total)
-    y = y[order]
-    bounds = np.concatenate([[0], np.bincount(folds).cumsum()])
-    fitted = bounds[:-1] if spare_last else bounds
-    n = int(fitted[-1])
-    counts = np.bincount(y[:n], minlength=G)
-
-    Y = np.empty((total + G + 1, p))
-    Y[total:] = 0
-    within, between = np.zeros((2, p))
-    step = min(p, max(_FEWEST_AT_ONCE, min(_MOST_AT_ONCE, _CACHE_CELLS // fitted.size)))
-    kurtoses = np.zeros((fitted.size, step))
-    for start in range(0, p, step):
-        stop = min(start + step, p)
-        Y[places, start:stop] = X[start:stop].T
-        _add_kurtoses(Y, start, stop, fitted, about_mean, kurtoses)
-        _split_means(Y, start, y, counts, within[start:stop], between[start:stop])
-    if M is not None:
-        residuals, means, centre = Y[:total], Y[total:-1], Y[-1]
-        _add_by_class(residuals, y, means + centre - M.T)
-        means[:] = M.T
-        centre[:] = 0
-    return _Data(X, Y, y, places, bounds, n, counts, kurtoses.sum(axis=1) / p, within, between)
-
-
-class _Part(ABC):
-    """The means and scatter of the samples that are not `held`, found from those of the whole.
-
-    Residuals sum to zero in each class, so those held out tell how far its mean drifts.
-    Each subclass has its own coordinates for vectors, which `to_features` converts.
-    """
-
-    means: Array  # of the classes that the part has, less the data's centre
-    centre: Array  # the data's
-    scatter: Array  # the smaller of the two Gram matrices of the part's residuals
-
-    def __init__(self, data: _Data, held: slice, g2: float) -> None:
-        self.data = data
-        self.held = held
-        self.g2 = g2
-        self.removed = slice(held.start, min(held.stop, data.n))  # those held that `data` counts
-        self.all_counts = data.counts - np.bincount(data.y[self.removed], minlength=data.G)
-        self.classes = self.all_counts.nonzero()[0]
-        self.counts = self.all_counts[self.classes]
-        self.n = int(self.counts.sum())
-
-    @staticmethod
-    @abstractmethod
-    def gram(data: _Data) -> Array:
-        """Return the one product that all folds share."""
-
-    @abstractmethod
-    def to_features(self, vectors: Array) -> Array:
-        """Convert rows from this kind's coordinates."""
-
-    @abstractmethod
-    def total_scatter(self, spread: Array) -> tuple[list[Array], float]:
-        """Return the entries, in blocks, and the trace of the scatter with `spread` added."""
-
-    @abstractmethod
-    def coefficients(self, sigma: _Sigma, M: Array) -> Array:
-        """Return B."""
-
-    @abstractmethod
-    def keep(self, features: Array) -> _Tall | _Wide:
-        """Return the part with only these features."""
+        On wide data, R R' is a block of that of all samples, centred by class on both sides.
+        """
+        features = np.arange(self.X.p)
+        if self.X.p > self.X.n:
+            shared = self.gram.take(rows, axis=0).take(rows, axis=1)
+            averages = np.eye(len(means))[y] / np.bincount(y)
+            gram = shared - (averages.T @ shared)[y]
+            gram -= (gram @ averages)[:, y]
+            if gram.trace() > _CANCELLED * shared.trace():  # or else an outlier is held out
+                return _Wide(gram, _block(self.X, rows, features, y, means, self.factors))
+        return self.scatter(rows, features, y, means)
 
     @cached_property
-    def within(self) -> float:
-        return float(self.scatter.trace())
-
-    def restore(self, skip: int, x: Array) -> int:
-        """Fill the columns of x with held samples less the data's centre, and return how many."""
-        first = self.held.start + skip
-        y = self.data.y[first : min(self.held.stop, first + x.shape[1])]
-        _restore(self.data.Y, first, y + self.data.y.size, x)
-        return y.size
-
-    def fit(self, al: float | None, centred: bool) -> "_Fit":
-        """Return the fit, in this kind's coordinates."""
-        if self.classes.size < 2:
-            raise ValueError("its training part has only one class")
-        mean = (self.counts / self.n) @ self.means
-        if al is None:
-            spread = (self.means - mean) * np.sqrt(self.counts)[:, None]
-            al = _ell2_weight(self.data.p, self.n, *self.total_scatter(spread), self.g2)
-        if not self.within > max(_UNDERFLOW, _NOISE * self.data.between.sum()):
-            raise ValueError("X has no variance within classes, or too little to square")
-        sigma = _sigma(al, self.data.p, self.n, self.within)
-        origin = mean if centred else -self.centre
-        return _Fit(self, sigma, self.coefficients(sigma, self.means - origin), self.means, origin)
+    def gram(self) -> Array:
+        means = self.whole.class_means(centred=False)
+        return self.scatter(np.arange(self.X.n), np.arange(self.X.p), self.y, means).gram
 
 
-class _TallPart(_Part):
-    """Vectors have an entry per feature, and the Gram matrix is the residuals' scatter."""
-
-    def __init__(self, data: _Data, held: slice, g2: float) -> None:
-        super().__init__(data, held, g2)
-        removed = data.residuals[self.removed]
-        sums = np.zeros((data.G, data.p))
-        _class_sums(removed, data.y[self.removed], sums)
-        drift = -sums[self.classes] / self.counts[:, None]
-        self.means = data.means[self.classes] + drift
-        self.centre = data.centre
-        self.scatter = data.gram - removed.T @ removed
-        self.scatter -= (drift.T * self.counts) @ drift
-
-    @staticmethod
-    def gram(data: _Data) -> Array:
-        return data.residuals.T @ data.residuals
-
-    def to_features(self, vectors: Array) -> Array:
-        return np.ascontiguousarray(vectors)
-
-    def total_scatter(self, spread: Array) -> tuple[list[Array], float]:
-        total = self.scatter + spread.T @ spread
-        return [total], total.trace()
-
-    def coefficients(self, sigma: _Sigma, M: Array) -> Array:
-        return _Tall(self.scatter).coefficients(sigma, M)
-
-    def keep(self, features: Array) -> _Tall:
-        return _Tall(self.scatter).keep(features)
-
-
-class _WidePart(_Part):
-    """Vectors are weights on the rows of Y, and the Gram matrix is Y Y'."""
-
-    def __init__(self, data: _Data, held: slice, g2: float) -> None:
-        super().__init__(data, held, g2)
-        removed = np.arange(self.removed.start, self.removed.stop)
-        self.rows = np.concatenate([np.arange(held.start), np.arange(held.stop, data.n)])
-        self.y = data.y[self.rows]
-        self.drift = np.zeros((data.G, len(data.Y)))
-        self.drift[data.y[removed], removed] = -1 / np.maximum(self.all_counts, 1)[data.y[removed]]
-        self.means = (np.eye(data.G, len(data.Y), data.y.size) + self.drift)[self.classes]
-        self.centre = np.eye(1, len(data.Y), len(data.Y) - 1)[0]
-        # The part's residuals R are those rows of Y less the drift. This is R Y', and then R R'.
-        self.cross = data.gram[self.rows] - (self.drift @ data.gram)[self.y]
-        self.scatter = self.cross.take(self.rows, axis=1)
-        self.scatter -= (self.cross @ self.drift.T).take(self.y, axis=1)
-
-    @staticmethod
-    def gram(data: _Data) -> Array:
-        return data.Y @ data.Y.T
-
-    def to_features(self, vectors: Array) -> Array:
-        return vectors @ self.data.Y
-
-    def total_scatter(self, spread: Array) -> tuple[list[Array], float]:
-        between = spread @ self.data.gram @ spread.T
-        both_corners = math.sqrt(2) * (self.cross @ spread.T)
-        return [self.scatter, between, both_corners], self.within + between.trace()
-
-    def coefficients(self, sigma: _Sigma, M: Array) -> Array:
-        """Do as `_Wide.coefficients` does, without forming R."""
-        weights = sigma.ratio * sigma.solve(self.scatter, M @ self.cross.T)
-        B = M + weights @ self.drift[self.y]
-        B[:, self.rows] -= weights
-        return B / sigma.ridge
-
-    def keep(self, features: Array) -> _Tall | _Wide:
-        drift = self.drift[:, self.removed] @ self.data.Y[self.removed].take(features, axis=1)
-        R = np.empty((self.n, features.size))
-        _drifted_residuals(self.data.Y, self.rows, features.view(np.uintp), self.y, drift, R)
-        return _tall_or_wide(R)
-
-
-class _Fit(NamedTuple):
-    """A classifier on all features. `means` and `origin` are measured from the data's centre.
-
-    It is the paper's for the samples less `origin`, so its M is ``means - origin``.
-    """
-
-    part: _Part
-    sigma: _Sigma
-    B: Array
-    means: Array
-    origin: Array
-
-
-def _fit_whole(data: _Data, al: float | None, centred: bool) -> _Fit:
-    """Fit to all the samples."""
-    fit = data.part(None).fit(al, centred)
-    origin = np.zeros(data.p) if centred else -data.centre
-    return _Fit(fit.part, fit.sigma, fit.part.to_features(fit.B), data.means, origin)
-
-
-def _fit_folds(data: _Data, al: float | None, centred: bool) -> Iterator[_Fit]:
-    """Fit without each fold in turn. Several folds share each pass over the data."""
-    room = max(_FOLD_MEMORY * data.Y.size, _SMALL_CELLS)
-    cells_per_fold = 2 * data.G * data.p + 2 * data.gram.size
-    batch = 1 + int(room // cells_per_fold)
-    folds = range(len(data.folds))
-    for first in folds[::batch]:
-        try:
-            fits = [data.part(fold).fit(al, centred) for fold in folds[first : first + batch]]
-        except ValueError as error:
-            raise _UnfitFoldError(
-                f"A cross-validation fold cannot be fitted ({error}). To fit without folds, "
-                "pass one K (as kgrid) and one q."
-            ) from error
-        for _, group in groupby(fits, lambda fit: fit.part.data):
-            yield from _in_features(list(group))
-
-
-def _in_features(fits: list[_Fit]) -> Iterator[_Fit]:
-    """Convert fits to the same data from their part's coordinates, all in one product."""
-    stacked = np.concatenate([rows for fit in fits for rows in (fit.B, fit.means, [fit.origin])])
-    rest = fits[0].part.to_features(stacked)
-    for fit in fits:
-        G = len(fit.B)
-        yield _Fit(fit.part, fit.sigma, B=rest[:G], means=rest[G : 2 * G], origin=rest[2 * G])
-        rest = rest[2 * G + 1 :]
+def _read(X: _Table, y: Array, centred: bool = True) -> _Data:
+    return _Data(X, y, _moments(X, np.arange(X.n), y, centred), np.ones(X.p))
 
 
 # ---- Shared with msvm_numba.py: compiling --------------------------------------------------------
-
-
-class _ForgivingCache(FunctionCache):
-    """Numba's disk cache, in which whatever goes wrong only costs compiling again."""
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        with self._emptied_on_failure():
-            overload = super().load_overload(sig, target_context)
-            # Two processes that compile for different types can claim the same data file.
-            if overload and overload.signature.args == normalize_signature(sig)[0]:
-                return overload
-        return None
-
-    def save_overload(self, sig: Any, data: Any) -> None:
-        with self._emptied_on_failure():
-            super().save_overload(sig, data)
-
-    @contextmanager
-    def _emptied_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception:  # unpickling a damaged file can raise anything
-            with suppress(OSError):
-                self.flush()
 
 
 def _compiled(function: Callable[..., Any], **options: Any) -> Any:
@@ -1360,295 +1187,180 @@ def _compiled(function: Callable[..., Any], **options: Any) -> Any:
     # The cache is only good for the import name that wrote it, so file it under that name.
     function.__qualname__ = f"{__name__}.{function.__name__}"
     jit = numba.njit(nogil=True, error_model="numpy", fastmath=_FASTMATH, **options)
-    kernel: Any = jit(function)
+    loop: Any = jit(function)
     if __name__ in sys.modules:  # a module that was loaded by its path has no import name
-        with suppress(RuntimeError, OSError):  # no writable folder
-            kernel._cache = _ForgivingCache(function)
-    return kernel
+        with suppress(RuntimeError, OSError, AttributeError):  # no folder, or a changed Numba
+            loop.enable_caching()
+            cache = loop._cache
+            cache.load_overload = _forgiving(cache.load_overload, cache.flush)
+            cache.save_overload = _forgiving(cache.save_overload, cache.flush)
+    return loop
+
+
+def _forgiving(access: Callable[..., Any], empty: Callable[[], None]) -> Callable[..., Any]:
+    """Make a read or write of the cache that fails cost no more than compiling again."""
+
+    def attempt(types: Any, *arguments: Any) -> Any:
+        try:
+            code = access(types, *arguments)
+            # Two processes that compile for different types can claim the same file.
+            return code if code and code.signature.args == types else None
+        except Exception:  # unpickling a damaged file can raise anything
+            with suppress(OSError):
+                empty()
+            return None
+
+    return attempt
 
 
 # ---- End of the shared part ----------------------------------------------------------------------
 
 
-# ---- Kernels ------------------------------------------------------------------------------------
+# ---- Compiled loops -----------------------------------------------------------------------------
+#
+# The first three read a `_Table`. Each is compiled apart for dense and for sparse data.
 
-_FASTMATH = False  # the order of the sums below is what keeps their digits
-
-
-@_compiled
-def _row_lengths(B: Array, lengths: Array, sums: Array) -> None:
-    """Add up the features' lengths by `SELECTORS`, each kind times a factor of its own.
-
-    `lengths` and `sums` start at zero.
-    """
-    G, p = B.shape
-    largest, variance, norm2, norm1 = lengths[0], lengths[1], lengths[2], lengths[3]
-    for g in range(G):
-        for j in range(p):
-            largest[j] = max(largest[j], abs(B[g, j]))
-    top = _UNDERFLOW
-    for j in range(p):
-        if largest[j] > top:
-            top = largest[j]
-    unit = math.ldexp(1.0, -math.frexp(top)[1])  # an exact scaling that keeps squares in range
-    for g in range(G):
-        for j in range(p):
-            norm2[j] += (unit * B[g, j]) ** 2
-            norm1[j] += abs(unit * B[g, j])
-            sums[j] += unit * B[g, j]
-    for g in range(G):
-        for j in range(p):  # with no division, exact ties stay ties
-            variance[j] += (G * (unit * B[g, j]) - sums[j]) ** 2
-    for j in range(p):
-        norm2[j] = math.sqrt(norm2[j])
+_FASTMATH = False  # scores of -inf must keep their meaning
 
 
 @_compiled
-def _copy_rows(B: Array, rows: Array, out: Array) -> None:
-    for j in rows:
-        for g in range(B.shape[1]):
-            out[j, g] = B[j, g]
-
-
-@_compiled
-def _level_ties(scores: Array) -> None:
-    """Raise the scores that tie with a sample's best to that one, so that the first class wins."""
-    n, G = scores.shape
-    for i in range(n):
-        best = scores[i, 0]
-        for g in range(1, G):
-            best = max(best, scores[i, g])
-        for g in range(G):
-            scores[i, g] = best if best - scores[i, g] < _SCORE_TIE else scores[i, g]
-
-
-@_compiled
-def _class_sums(rows: Array, y: Array, sums: Array) -> None:
-    for i in range(len(rows)):
-        row, total = rows[i], sums[y[i]]
-        for j in range(len(row)):
-            total[j] += row[j]
-
-
-@_compiled
-def _add_by_class(rows: Array, y: Array, shifts: Array) -> None:
-    for i in range(len(rows)):
-        row, shift = rows[i], shifts[y[i]]
-        for j in range(len(row)):
-            row[j] += shift[j]
-
-
-@_compiled
-def _drifted_residuals(
-    Y: Array, rows: Array, features: Array, y: Array, drift: Array, R: Array
+def _add_by_class(
+    values: Array,
+    starts: Array,
+    columns: Array | None,
+    rows: Array,
+    y: Array,
+    origin: Array,
+    sums: Array,
+    sizes: Array,
+    stored: Array,
 ) -> None:
+    """Add up the stored values less `origin` by class, and their sizes. Count the sparse ones."""
     for i in range(len(rows)):
-        residual, shift = Y[rows[i]], drift[y[i]]
+        start, g = starts[rows[i]], y[i]
+        row = values[start : starts[rows[i] + 1]]
+        for k in range(len(row)):
+            j = np.uintp(k if columns is None else columns[start + k])
+            difference = row[k] - origin[j]
+            sums[g, j] += difference
+            sizes[j] += abs(difference)
+            if columns is not None:
+                stored[g, j] += 1
+
+
+@_compiled
+def _add_powers(
+    values: Array,
+    starts: Array,
+    columns: Array | None,
+    rows: Array,
+    centre: Array,
+    units: Array,
+    squares: Array,
+    fourths: Array,
+) -> None:
+    """Add up the second and fourth powers of the stored values less `centre`, times `units`."""
+    for i in rows:
+        start = starts[i]
+        row = values[start : starts[i + 1]]
+        for k in range(len(row)):
+            j = np.uintp(k if columns is None else columns[start + k])
+            square = ((row[k] - centre[j]) * units[j]) ** 2
+            squares[j] += square
+            fourths[j] += square * square
+
+
+@_compiled
+def _gather(
+    values: Array,
+    starts: Array,
+    columns: Array | None,
+    rows: Array,
+    how: tuple[Array, ...],
+    spare: Array,
+    block: Array,
+) -> None:
+    """Fill the result of `_block`. A sparse row is laid out in `spare`, which is left at zero."""
+    features, y, centres, factors = how
+    for i in range(len(rows)):
+        start, stop = starts[rows[i]], starts[rows[i] + 1]
+        row = values[start:stop] if columns is None else spare
+        if columns is not None:
+            for k in range(start, stop):
+                spare[columns[k]] = values[k]
+        centre, out = centres[y[i]], block[i]
         for k in range(len(features)):
-            R[i, k] = residual[features[k]] - shift[k]
+            out[k] = (row[features[k]] - centre[k]) * factors[k]
+        if columns is not None:
+            for k in range(start, stop):
+                spare[columns[k]] = 0
 
 
 @_compiled
-def _split_means(
-    Y: Array, start: int, y: Array, counts: Array, within: Array, between: Array
-) -> None:
-    """Turn some columns of Y from samples into residuals, class means and centre; see `_Data`.
-
-    Their sums of squares are added to `within` and `between`.
-    """
-    total, n, features = len(y), 0, range(len(within))
-    for count in counts:
-        n += count
-    centre = Y[-1, start:]
-    for j in features:  # measured from one of its values, a constant feature is exactly zero
-        centre[j] = Y[0, start + j]
-    for i in range(n):
-        row, mean = Y[i, start:], Y[total + y[i], start:]
-        for j in features:
-            mean[j] += row[j] - centre[j]
-    overall = np.zeros(len(within))
-    for g in range(len(counts)):
-        mean = Y[total + g, start:]
-        for j in features:
-            overall[j] += mean[j]
-            mean[j] /= max(counts[g], 1)
-    for i in range(total):
-        row, mean = Y[i, start:], Y[total + y[i], start:]
-        for j in features:
-            row[j] = (row[j] - centre[j]) - mean[j]
-        if i < n:
-            for j in features:
-                within[j] += row[j] * row[j]
-    for j in features:
-        overall[j] /= n
-        centre[j] += overall[j]
-    for g in range(len(counts)):
-        mean = Y[total + g, start:]
-        for j in features:
-            mean[j] -= overall[j]
-            between[j] += counts[g] * mean[j] * mean[j]
-
-
-@_compiled
-def _add(A: Array, B: Array, out: Array) -> None:
-    for k in range(len(A)):
-        for j in range(A.shape[1]):
-            out[k, j] = A[k, j] + B[k, j]
-
-
-@_compiled
-def _add_kurtoses(
-    Y: Array, start: int, stop: int, bounds: Array, about_mean: bool, g2: Array
-) -> None:
-    """Add the excess kurtoses of some features, without each fold to g2[fold], and whole to g2[-1].
-
-    Powers are summed about a value that is not held out, and sums are only ever added to each
-    other. So neither an outlier in a fold nor a constant remainder leaves rounding behind.
-    """
-    folds, n, size = len(bounds) - 1, bounds[-1], stop - start
-    # The sums of the first four powers: in each fold, in the folds before it, and in the rest
-    own = np.zeros((folds + 1, 4, size))
-    before = np.zeros((folds + 1, 4, size))
-    rest = np.zeros((folds + 1, 4, size))
-    unit = np.zeros(size)
-    reference = Y[0, start:] if about_mean else np.zeros(size)
-    for i in range(n):
-        row = Y[i, start:]
-        for j in range(size):
-            unit[j] = max(unit[j], abs(row[j] - reference[j]))
-    for j in range(size):
-        unit[j] = 1 / (unit[j] + _UNDERFLOW)  # keeps fourth powers in range
-    for f in range(folds + 1):
-        if f < folds:
-            sums, first, last = own[f], bounds[f], bounds[f + 1]
-        else:  # the reference lies in the first fold, so the rest of that one needs another
-            sums, first, last, reference = rest[0], bounds[1], n, Y[n - 1, start:]
-        for i in range(first, last):
-            row = Y[i, start:]
-            for j in range(size):
-                d = (row[j] - reference[j]) * unit[j]
-                sums[0, j] += d
-                sums[1, j] += d * d
-                sums[2, j] += d * d * d
-                sums[3, j] += (d * d) * (d * d)
-    for f in range(folds):
-        _add(before[f], own[f], before[f + 1])
-    for f in range(folds - 2, 0, -1):
-        _add(rest[f + 1], own[f + 1], rest[f])
-    for f in range(0 if folds > 1 else 1, folds + 1):
-        count = n - (bounds[f + 1] - bounds[f] if f < folds else 0)
-        for j in range(size):
-            s1, s2 = before[f, 0, j] + rest[f, 0, j], before[f, 1, j] + rest[f, 1, j]
-            s3, s4 = before[f, 2, j] + rest[f, 2, j], before[f, 3, j] + rest[f, 3, j]
-            mean = s1 * (about_mean / count)
-            squared = (s2 - mean * s1) ** 2
-            fourth = s4 - mean * (4 * s3 - mean * (6 * s2 - 3 * mean * s1))
-            g2[f, j] += count * fourth / squared - 3 if squared > 0 else 0.0
-
-
-@_compiled
-def _by_feature(B: Array, means: Array, origin: Array, terms: Array) -> None:
-    """Lay out what each feature adds to the scores, x * terms[j, g, 0] - terms[j, g, 1]."""
-    for j in range(len(terms)):
-        for g in range(len(B)):
-            terms[j, g, 0] = B[g, j]
-            terms[j, g, 1] = B[g, j] * ((means[g, j] + origin[j]) / 2)
-
-
-@_compiled
-def _restore(Y: Array, first: int, means: Array, x: Array) -> None:
-    """Add the rows `means` of Y to the residuals from row `first` on, into the columns of x."""
-    for start in range(0, len(x), _TRANSPOSED_AT_ONCE):
-        stop = min(start + _TRANSPOSED_AT_ONCE, len(x))
-        for i in range(len(means)):
-            residual, mean = np.uintp(first + i), np.uintp(means[i])
-            for j in range(np.uintp(start), np.uintp(stop)):
-                x[j, i] = Y[residual, j] + Y[mean, j]
+def _mend_ties(values: Array, tie: float, orders: Array) -> None:
+    """In each row of `orders`, sort the runs whose `values` tie with their neighbours'."""
+    p = orders.shape[1]
+    for g in range(len(orders)):
+        order, start = orders[g], 0
+        for k in range(1, p + 1):
+            last = values[g, order[k - 1]]
+            if k == p or last - values[g, order[k]] > tie * abs(last):
+                if k - start > 1:
+                    order[start:k].sort()
+                start = k
 
 
 @_compiled
 def _score_cells(
     x: Array,
-    first: int,
-    count: int,
+    rows: Array,
+    slots: Array,
     model: tuple[Array, ...],
+    rankings: Array,
     grid: Array,
-    sampled: Array,
-    running: Array,
     labels: Array,
     scores: Array,
 ) -> None:
-    """Classify `count` columns of x, the samples from `first` on, for each K and ranking.
+    """Classify the samples `rows`, the columns of x, for each K and ranking, into `labels`.
 
-    All go into `labels`, and the `sampled` ones into `scores`. The scores are `running` sums
-    down the ranking, four features at a time.
+    The scores are running sums down a ranking. A sample with a slot also gets them stored.
     """
-    terms, log_prior, classes, rankings = model
-    G, samples = len(classes), range(count)
-    slots = range(np.searchsorted(sampled, first), np.searchsorted(sampled, first + count))
-    top = np.zeros(count)
+    B, M, log_prior, classes = model
+    G, count = len(classes), len(rows)
+    running, best = np.empty((G, count)), np.empty(count, np.int16)
     for column in range(len(rankings)):
-        ranking = rankings[column]
         for g in range(G):
-            for i in samples:
+            for i in range(count):
                 running[g, i] = log_prior[g]
         for row in range(len(grid)):
-            if column and grid[row] == len(x):  # with every feature kept, the rankings agree
-                for i in samples:
-                    labels[row, column, first + i] = labels[row, 0, first + i]
-                for slot in slots:
-                    for g in classes:
-                        scores[row, column, slot, g] = scores[row, 0, slot, g]
+            has_all = grid[row] == len(x)  # then the rankings agree, so the first does for all
+            if has_all and column:
                 break
-            last = grid[row] - 1
-            for k in range(grid[row - 1] if row else 0, last + 1, 4):
-                # Past the last feature, it is repeated with a weight of zero.
-                a, b = ranking[k], ranking[min(k + 1, last)]
-                c, d = ranking[min(k + 2, last)], ranking[min(k + 3, last)]
-                wb, wc, wd = k + 1 <= last, k + 2 <= last, k + 3 <= last
+            for j in rankings[column, grid[row - 1] if row else 0 : grid[row]]:
                 for g in range(G):
-                    A, B = terms[a, g, 0], wb * terms[b, g, 0]
-                    C, D = wc * terms[c, g, 0], wd * terms[d, g, 0]
-                    offset = terms[a, g, 1] + wb * terms[b, g, 1]
-                    offset += wc * terms[c, g, 1] + wd * terms[d, g, 1]
-                    for i in samples:
-                        running[g, i] += (
-                            A * x[a, i] + B * x[b, i] + C * x[c, i] + D * x[d, i] - offset
-                        )
-            _first_of_the_best(running, classes, top, labels[row, column, first:])
-            for slot in slots:
-                for g in range(G):
-                    scores[row, column, slot, classes[g]] = running[g, sampled[slot] - first]
+                    weight, middle = B[g, j], M[g, j] / 2
+                    for i in range(count):
+                        running[g, i] += weight * (x[j, i] - middle)
+            _first_of_the_best(running, best)
+            for same in range(column, len(rankings) if has_all else column + 1):
+                for i in range(count):
+                    labels[row, same, rows[i]] = classes[best[i]]
+                    if slots[rows[i]] >= 0:
+                        for g in range(G):
+                            scores[row, same, slots[rows[i]], classes[g]] = running[g, i]
 
 
 @_compiled
-def _first_of_the_best(scores: Array, classes: Array, top: Array, labels: Array) -> None:
-    """Label the first ``len(top)`` columns of `scores`. Ties go as in `_level_ties`."""
-    samples = range(len(top))
-    for i in samples:
-        top[i] = scores[0, i]
-    for g in range(1, len(classes)):
-        for i in samples:
+def _first_of_the_best(scores: Array, labels: Array) -> None:
+    """Label each column of `scores`, classes x samples. A tie goes to the first class."""
+    G, n = scores.shape
+    top = scores[0].copy()
+    for g in range(1, G):
+        for i in range(n):
             top[i] = max(top[i], scores[g, i])
-    for i in samples:
-        labels[i] = classes[-1]
-    for g in range(len(classes) - 1):
-        label = np.int16(classes[g])
-        for i in samples:  # without a branch, so that it vectorises
-            candidate = label if top[i] - scores[g, i] < _SCORE_TIE else np.int16(MAX_CLASSES)
-            labels[i] = min(labels[i], candidate)
-
-
-@_compiled
-def _fold_rates(labels: Array, y: Array, bounds: Array, rates: Array) -> None:
-    """Fill `rates`, folds x values of K x selectors, with the shares of wrong `labels`."""
-    for fold, row, column in np.ndindex(rates.shape):
-        truth = y[bounds[fold] : bounds[fold + 1]]
-        predicted = labels[row, column, bounds[fold] :]
-        wrong = 0
-        for i in range(len(truth)):
-            wrong += predicted[i] != truth[i]
-        rates[fold, row, column] = wrong / len(truth)
+    for g in range(G - 1, -1, -1):
+        for i in range(n):
+            labels[i] = g if top[i] - scores[g, i] < _SCORE_TIE else labels[i]
 
 
 @_compiled
@@ -1721,85 +1433,44 @@ def _log_losses(
 
 _BATCH_CELLS = 2**20  # the numbers that prediction works on at a time
 _MIN_BATCH = 256  # samples that are worth a matrix product, however long they are
-_MISSING = ("None", "nan", "<NA>", "NaT")  # how Python, NumPy and pandas print a missing entry
 
 
-def read_array(name: str, value: Any) -> Array:
-    """Return `value` as a NumPy array of one plain type. Errors call it `name`.
-
-    Missing entries that the conversion would hide, such as masked ones, are refused.
-    """
-    if type(value) is np.ndarray and value.dtype.kind not in "OT":
-        return value
-    if _is_a(value, "scipy.sparse", "sparray", "spmatrix"):
-        raise TypeError(f"{name} is sparse, but must be a dense array; pass {name}.toarray()")
-    if _is_a(value, "anndata", "AnnData", "Raw"):
+def _array(name: str, value: Any) -> Array:
+    """Convert to an array of numbers or of text. Errors call it `name`."""
+    if isinstance(value, np.ma.MaskedArray) and value.mask.any():
+        raise _missing(name, value, value.shape, int(value.mask.argmax()))
+    if hasattr(type(value), "obs_names"):  # NumPy would descend into its rows without end
         raise TypeError(f"{name} is an AnnData object; pass its .X, or its .to_df() to keep names")
     try:
-        masked = np.ma.array(value, copy=False)
+        array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{name} must be rectangular, with rows of one length") from error
-    if np.ma.is_masked(masked):
-        raise _missing(name, value, masked.shape, int(masked.mask.argmax()))
-    array = np.asarray(masked)
-    if array.dtype.kind in ("T" if isinstance(value, np.ndarray) else "US"):
-        array = np.array(value, dtype=object)  # NumPy spells ["a", nan] as ["a", "nan"]
-    if array.dtype != object or not array.size:
+    if array.dtype.kind not in ("OT" if array is value else "OTUS"):
         return array
-
-    kinds = set(map(type, array.flat))
-    if all(issubclass(kind, Real | np.bool_ | Decimal) for kind in kinds):
-        array = np.array(array.tolist())
+    entries = np.asarray(value, object)  # as text, NumPy would spell ["a", nan] ["a", "nan"]
+    kinds = set(map(type, entries.flat))
+    if all(issubclass(kind, str | bytes) for kind in kinds):
+        return array if array.dtype.kind in "US" else entries
+    if all(issubclass(kind, Number | np.bool_ | None) for kind in kinds):
+        array = np.array(entries.tolist())
         return array.astype(float) if array.dtype == object else array
-    if any(all(issubclass(kind, text) for kind in kinds) for text in (str, bytes)):
-        return array
-    for index, entry in enumerate(array.flat):
-        if not isinstance(entry, str) and str(entry) in _MISSING:
-            raise _missing(name, value, array.shape, index)
-    found = ", ".join(sorted(kind.__name__ for kind in kinds))
     raise TypeError(
-        f"{name} holds entries of type {found}, but an argument must be all strings or all "
-        "real numbers; convert them to one plain type"
+        f"{name} must be a dense array of real numbers or of strings, with none missing, but "
+        f"holds the types {', '.join(sorted(kind.__name__ for kind in kinds))}"
     )
-
-
-def _is_a(value: Any, library: str, *classes: str) -> bool:
-    """Do `isinstance` without importing the library, which is loaded if `value` comes from it."""
-    module = sys.modules.get(library)
-    return any(isinstance(value, getattr(module, name, ())) for name in classes)
-
-
-def _by_column_type(name: str, value: Any) -> Any:
-    """Convert a table whose columns have their own types. Leave any other value as it is.
-
-    Left to themselves, pandas mixes booleans and floats as Python objects, polars takes dates
-    for numbers, and pyarrow copies slowly.
-    """
-    if _is_a(value, "pandas", "DataFrame"):
-        dtypes = set(value.dtypes)
-        if all(dtype.kind in "biuf" for dtype in dtypes):
-            common = np.result_type(np.float32, *(dtype.type for dtype in dtypes))
-            return value.to_numpy(common, na_value=np.nan)
-    elif _is_a(value, "polars", "DataFrame"):
-        if any(dtype.is_temporal() for dtype in set(value.dtypes)):
-            raise TypeError(f"{name} must hold real numbers, not dates")
-    elif _is_a(value, "pyarrow", "Table", "RecordBatch"):
-        complete = not any(column.null_count for column in value.columns)
-        if complete:
-            return np.array([np.asarray(column) for column in value.columns]).T
-    return value
 
 
 def _real(name: str, value: Any) -> Array:
     """Convert to an array of real numbers, which may be NaN or infinite."""
-    array = read_array(name, _by_column_type(name, value))
-    if not array.size:
-        return np.empty(array.shape)
-    if array.dtype.kind == "c":
-        raise ValueError(f"Complex data not supported: {name} must hold real numbers")
-    if array.dtype.kind not in "biuf":
-        raise TypeError(f"{name} must hold real numbers, not text or dates")
-    return array
+    types = set(value.dtypes) if hasattr(type(value), "iloc") and value.ndim == 2 else set()
+    if types and all(dtype.kind in "biuf" for dtype in types):
+        # Left to itself, pandas would make Python objects of booleans beside floats.
+        common = np.result_type(np.float32, *(dtype.type for dtype in types))
+        return value.to_numpy(common, na_value=np.nan)
+    array = _array(name, value)
+    if array.size and array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not text, dates or complex numbers")
+    return array if array.size else np.empty(array.shape)
 
 
 def _numbers(name: str, value: Any) -> Array:
@@ -1831,60 +1502,39 @@ def _first_missing(name: str, array: Array) -> int | None:
 
 def _missing(name: str, value: Any, shape: tuple[int, ...], index: int) -> ValueError:
     """Return the error for a missing entry of `value`, at a flat index."""
-    places = [f"entry {index}"]
+    place = f"entry {index}"
     if len(shape) == 2:
         row, column = divmod(index, shape[1])
-        places = [_place("row", row, _names(value, 0)), _place("column", column, _names(value, 1))]
+        rows, columns = _names(value, 0), _names(value, 1)
+        place = f"row {row}" + ("" if rows is None else f" ({rows[row]!r})")
+        place += f", column {column}" + ("" if columns is None else f" ({columns[column]!r})")
     return ValueError(
         f"{name} has values that are missing or not finite (NaN, inf, None or masked), "
-        f"first in {', '.join(places)}; drop or impute them"
+        f"first in {place}; drop or impute them"
     )
 
 
-def _place(word: str, position: int, names: Array | None) -> str:
-    return f"{word} {position}" if names is None else f"{word} {position} ({names[position]!r})"
-
-
 def _names(table: Any, axis: int) -> Array | None:
-    """Return the names along an axis of a table or a pandas Series, or None if it has none."""
-    if _is_a(table, "pandas", "DataFrame", "Series"):
+    """Return the names along an axis of a table or a vector, or None if it has none."""
+    kind, names = type(table), None  # a table's own attributes include its columns
+    if hasattr(kind, "axes"):  # pandas
         names = table.axes[axis]
-    elif _is_a(table, "xarray", "DataArray") and table.ndim:
+    elif hasattr(kind, "indexes") and table.dims:  # xarray
         names = table.indexes.get(table.dims[axis])
-    elif axis == 0:
-        names = None
-    elif _is_a(table, "pyarrow", "Table", "RecordBatch"):
-        names = table.column_names
-    else:
-        names = getattr(table, "columns", None)  # polars, and the libraries that follow pandas
-    return None if names is None else np.fromiter(names, object)
-
-
-def _check_features(name: str, found: Array | None, expected: Array | None) -> None:
-    """Refuse feature names that differ from the training data's, if both have names."""
-    if found is None or expected is None:
-        return
-    for given, wanted in zip(found, expected, strict=False):
-        if str(given) != str(wanted):  # as text, since a missing name equals nothing
-            raise ValueError(
-                f"{name} has feature {given!r} where the training data had {wanted!r}; pass the "
-                f"same {len(expected)} features in the same order (or {name}.T if it is the "
-                "other way round)"
-            )
+    elif axis != 0:  # pyarrow, and polars
+        names = getattr(table, "column_names", None) or getattr(table, "columns", None)
+    return None if names is None else np.array(names, object)
 
 
 def _check_order(name: str, table: Any, axis: int, **vectors: Any) -> None:
-    """Refuse a pandas vector that has the ids of the samples along `axis` in another order.
+    """Refuse a vector that has the ids of the samples along `axis` in another order.
 
     Numbers are no ids: such an index is often left over from a shuffle or a subset.
     """
     for label, vector in vectors.items():
-        if not _is_a(vector, "pandas", "Series", "DataFrame") or vector.empty:
-            continue
-        along = int(np.argmax(vector.shape))
-        if isinstance(vector.axes[along][0], Real):
-            continue
-        ours, theirs = _names(table, axis), _names(vector, along)
+        shape = getattr(vector, "shape", ())
+        theirs = _names(vector, shape.index(max(shape))) if shape and all(shape) else None
+        ours = None if theirs is None or isinstance(theirs[0], Real) else _names(table, axis)
         if ours is None or theirs is None or ours.size != theirs.size:
             continue
         pairs = zip(map(str, ours), map(str, theirs), strict=True)
@@ -1928,7 +1578,7 @@ def _count(name: str, value: Any, least: int, most: float = math.inf) -> int:
 
 def _labels(y: Any) -> tuple[Array, Array]:
     """Return the sorted classes, and each label's position among them."""
-    y = _flat("y", read_array("y", y))
+    y = _flat("y", _array("y", y))
     if y.size == 0:
         raise ValueError("y is empty; there are no samples")
     if y.dtype.kind not in "biuOUS" and (_numbers("y", y) % 1).any():
@@ -2020,7 +1670,7 @@ def _given_grid(kgrid: Any, p: int) -> Array:
 
 
 def _given_folds(folds: Any, n: int) -> Array:
-    folds = _flat("folds", read_array("folds", folds), n)
+    folds = _flat("folds", _array("folds", folds), n)
     ids = folds if folds.dtype.kind in "OUS" else _numbers("folds", folds)
     ids, folds = np.unique(ids, return_inverse=True)
     if ids.size < 2:
@@ -2039,46 +1689,52 @@ def _check_scores(cells: tuple[int, int], per_cell: int) -> None:
 
 
 def _sparse(name: str, X: Any) -> Any:
-    """Convert to a float CSC array of finite entries, with repeated ones added up."""
-    entries = X.tocoo()
-    values = _real(name, entries.data).astype(float)
-    entry = _first_missing(name, values)
+    """Convert to a CSC array of finite entries, with repeated ones added up. Copy only if due."""
+    if not (X.format == "csc" and X.dtype in _FLOATS and X.has_canonical_format):
+        entries = X.tocoo()
+        values = _real(name, entries.data).astype(float)
+        X = sparse.csc_array((values, (entries.row, entries.col)), X.shape)
+    entry = _first_missing(name, X.data)
     if entry is not None:
-        index = int(entries.row[entry]) * X.shape[1] + int(entries.col[entry])
-        raise _missing(name, X, X.shape, index)
-    return sparse.csc_array((values, (entries.row, entries.col)), X.shape)
+        column = int(X.indptr.searchsorted(entry, "right")) - 1
+        raise _missing(name, X, X.shape, int(X.indices[entry]) * X.shape[1] + column)
+    return X
 
 
-def _table(name: str, X: Any) -> Array:
-    """Convert training data to a dense array, if they are within the limits."""
+def _table(X: Any) -> _Table:
+    """Convert training data, features x samples, if they are within the limits."""
     if not hasattr(X, "shape"):
-        X = _real(name, X)
+        X = _real("X", X)
     if len(X.shape) != 2 or 0 in X.shape:
         raise ValueError(
-            f"{name} must be 2-D, features x samples, and not empty, but has shape {X.shape}"
+            f"X must be 2-D, features x samples, and not empty, but has shape {X.shape}"
         )
     p, n = X.shape
     remedy = "keep fewer features, such as those that vary most, or fewer samples"
-    _check_limit(f"{name}'s number of features x samples", p * n, MAX_ENTRIES, remedy)
-    _check_limit(f"The shorter side of {name}", min(p, n), MAX_SHORTER_SIDE, remedy)
-    _check_limit(f"{name}'s number of samples", n, MAX_SAMPLES, "fit to a part of them")
-    return _sparse(name, X).toarray() if sparse.issparse(X) else _numbers(name, X)
+    _check_limit("X's number of features x samples", p * n, MAX_ENTRIES, remedy)
+    _check_limit("The shorter side of X", min(p, n), MAX_SHORTER_SIDE, remedy)
+    _check_limit("X's number of samples", n, MAX_SAMPLES, "fit to a part of them")
+    if sparse.issparse(X):
+        X = _sparse("X", X)
+        return _Table(X.data, X.indptr, X.indices, n, p)
+    X = _numbers("X", X)
+    values = np.ascontiguousarray(X.T, X.dtype if X.dtype in _FLOATS else float).ravel()
+    return _Table(values, np.arange(n + 1) * p, None, n, p)
 
 
-def _training(X: Any, y: Any, **per_sample: Any) -> tuple[Array | None, Array, Array, Array]:
+def _training(X: Any, y: Any, **per_sample: Any) -> tuple[Array | None, _Table, Array, Array]:
     """Return the feature names, X, the classes and the labels' positions among them."""
     _check_order("X", X, axis=-1, y=y, **per_sample)
-    names = _names(X, axis=0)
-    X = _table("X", X)
+    table = _table(X)
     classes, y = _labels(y)
-    if X.shape[1] != y.size:
+    if table.n != y.size:
         raise ValueError(
-            f"X has shape {X.shape} and y has shape {y.shape}; X must be features x samples, "
-            "with a column per label (pass X.T if it is the other way round)"
+            f"X has shape {table.p, table.n} and y has shape {y.shape}; X must be features x "
+            "samples, with a column per label (pass X.T if it is the other way round)"
         )
-    size = len(X) * classes.size
+    size = table.p * classes.size
     _check_limit("X's number of features x classes", size, MAX_COEFFICIENTS, "keep fewer features")
-    return names, X, classes, y
+    return _names(X, axis=0), table, classes, y
 
 
 def _test_table(Xt: Any, model: CRDA0Result) -> tuple[Any, Array]:

@@ -51,9 +51,8 @@ def test_a_given_grid_is_sorted_and_clipped_and_one_cell_needs_no_search():
     ],
 )
 def test_the_choice_among_cells(mistakes, core, choice):
-    labels = (np.arange(20) < np.array(mistakes)[:, :, None]).astype(int)
-    data = crda_numba._gather(np.ones((1, 20)), np.zeros(20, int), 1, np.arange(20) % 2)
-    assert crda_numba._choose(labels.mean(axis=2), labels, data, np.array(core)) == choice
+    wrong, folds = np.arange(20) < np.array(mistakes)[:, :, None], np.arange(20) % 2
+    assert crda_numba._choose(wrong.mean(axis=2), wrong, folds, np.array(core)) == choice
 
 
 def test_a_tie_goes_to_the_first_K_as_given():

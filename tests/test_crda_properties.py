@@ -101,11 +101,11 @@ def test_cverr_equals_fitting_each_fold_on_its_own(how, problem):
 @pytest.mark.parametrize("p", [4, 90])
 def test_a_held_out_outlier_costs_no_digits(label, p):
     X, y = blobs(30, p, 3)
-    folds = np.arange(31) % 2
-    data = crda_numba._gather(np.c_[X.T, 1e12 * X[0]], np.r_[y, label], 4, folds)
-    train = X[1::2].T - X[1::2].mean(axis=0)[:, None]
-    B, _ = naive.coefficients(train, y[1::2], naive.regparam(train))
-    assert_close(next(crda_numba._fit_folds(data, None, True)).B.T, B)
+    X, y, folds = np.c_[X.T, 1e12 * X[0]], np.r_[y, label], np.arange(31) % 2
+    wild, calm = (
+        crda(X[:, :n], y[:n], q=2, kgrid=3, folds=folds[:n], scale=False) for n in (31, 30)
+    )
+    assert_array_equal(wild.cvpred[:30:2], calm.cvpred[::2])
 
 
 @given(expression_data(), st.booleans(), st.none() | st.floats(0, 0.99), selectors)
@@ -134,8 +134,8 @@ def test_cverr_for_every_K():
 
 
 @pytest.mark.parametrize("shape", [(700, 150), (900, 6), (25, 1200)])
-def test_cverr_across_tiles_and_batches(shape, monkeypatch):
-    monkeypatch.setattr(crda_numba, "_SMALL_CELLS", 0)
+def test_cverr_across_batches(shape, monkeypatch):
+    monkeypatch.setattr(crda_numba, "_BATCH_CELLS", 0)
     X, y = blobs(*shape, spread=2 / np.sqrt(shape[1]))
     folds = np.arange(y.size) % (25 if y.size == 25 else 3)
     result = crda(X.T, y, folds=folds, scale=False)
