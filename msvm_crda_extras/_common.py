@@ -19,6 +19,7 @@ from msvm_numba import (
     _first_missing,
     _missing,
     _names,
+    _real,
     _table,
 )
 
@@ -91,6 +92,7 @@ def table(X: Any, least: int = 0) -> Any:
     array = array.astype(float) if array.dtype == np.longdouble else array  # which Numba lacks
     if sparse.issparse(array):
         return _table("X", array)
+    array = _real("X", array)  # scikit-learn lets Python objects through, from lists and pyarrow
     if (index := _first_missing("X", array)) is not None:
         raise _missing("X", X, array.shape, index)
     return array

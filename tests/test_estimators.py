@@ -82,7 +82,7 @@ def test_input_that_scikit_learn_would_misread_or_refuse(make):
         (X, np.ma.masked_equal(y, 2)),
         (X, [*"ab" * 44, "a", np.nan]),
     ):
-        with pytest.raises(ValueError, match="missing"):
+        with pytest.raises((ValueError, TypeError), match="missing"):
             make().fit(*bad)
 
 

@@ -103,14 +103,14 @@ def test_top_features():
 @pytest.mark.parametrize("fitter", [msvm_fit, MSVMClassifier().fit, MSVMClassifierCV(cv=2).fit])
 def test_top_features_of_gensvm(fitter):
     table = frame(X).add_suffix(r" $\x$")
-    table.iloc[:, 7] = 1.0 * (codes == 1)
     model = fitter(table, y)
     ax = plots.top_features(model, count=4)
     shown = drawn(ax, ax.get_yticklabels())
-    assert shown[0] == table.columns[7]
     steps = pd.DataFrame(np.eye(31, 30), [*table.columns, "origin"], table.columns)
     scores = pd.DataFrame(model.decision_function(steps), steps.index)
-    assert_allclose(ax.images[0].get_array(), scores.loc[shown] - scores.loc["origin"])
+    effects = scores - scores.loc["origin"]
+    assert shown == (effects.max(axis=1) - effects.min(axis=1)).nlargest(4).index.tolist()
+    assert_allclose(ax.images[0].get_array(), effects.loc[shown])
 
 
 @pytest.mark.parametrize("model", [CRDAClassifier(3), MSVMClassifier(probability=True)])
