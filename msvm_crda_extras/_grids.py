@@ -31,7 +31,11 @@ PRESETS: dict[str, Any] = {
     ],
     "small": _HINGES | {"lmd": [1e-8, 1e-6, 1e-4, 1e-2, 1.0]},
     "full": _HINGES | {"lmd": [2.0**power for power in range(-18, 19, 2)]},
-    "rbf": {"kernel": ["rbf"], "gamma_factor": [0.25, 1.0, 4.0], "lmd": [1e-6, 1e-5, 1e-4, 1e-3]},
+    "rbf": {
+        "kernel": ["rbf"],
+        "gamma_factor": [0.25, 1.0, 4.0],
+        "lmd": [1e-6, 1e-5, 1e-4, 1e-3, 1e-2],
+    },
 }
 
 

@@ -1,10 +1,15 @@
-"""Whatever is wrong with Numba's disk cache, a call gives its result."""
+"""Whatever is wrong with Numba's disk cache, a call gives its result.
+
+The two modules share the code in question, so one stands for both.
+"""
 
 import shutil
 import sys
 
+import numba
 import pytest
 
+import msvm_numba
 from tests.test_surroundings import ROOT, SMALL, finish, start
 
 pytestmark = [
@@ -13,11 +18,11 @@ pytestmark = [
 ]
 
 
-@pytest.fixture(params=SMALL)
-def name(request, tmp_path):
+@pytest.fixture
+def name(tmp_path):
     """The name of a module that lies alone in `tmp_path`, with no cache."""
-    shutil.copy(ROOT / f"{request.param}.py", tmp_path)
-    return request.param
+    shutil.copy(ROOT / "msvm_numba.py", tmp_path)
+    return "msvm_numba"
 
 
 def run(code, folder):
@@ -85,3 +90,8 @@ def test_data_files_that_hold_each_others_types(name, tmp_path):
     one.write_bytes(contents[1])
     assert "data saved" in run(code, tmp_path)
     assert "data saved" not in run(code, tmp_path)
+
+
+def test_a_numba_that_has_moved_its_cache(monkeypatch):
+    monkeypatch.delattr(numba.core.dispatcher.Dispatcher, "enable_caching")
+    assert msvm_numba._compiled(lambda x: x + 1)(1) == 2
