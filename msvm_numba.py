@@ -283,18 +283,6 @@ def msvm_kernel_path(
     return _warned(_kernel_path(kernel, y, lambdas, cache_size, definite, **options))
 
 
-def _kernel_path(
-    kernel: Kernel, y: Any, lambdas: Any, cache_size: float, definite: bool, **options: Any
-) -> list["_Outcome"]:
-    rho, seedV, settings = _path_options("msvm_kernel_path", options)
-    if settings.solver != "auto":
-        raise ValueError("A kernel needs solver='auto'")
-    cells = int(_scalar("cache_size", cache_size, lambda x: x > 0, "positive") * 1e6 / 8)
-    n = _labels(y)[1].size
-    task = _task((n, n), y, rho, _vector("lambdas", lambdas).tolist(), seedV)
-    return _fit(task, _kernel_objects(kernel, task, cells, definite), settings)
-
-
 def msvmmaj(
     X: Matrix,
     y: ArrayLike,
@@ -467,6 +455,11 @@ class _Model(NamedTuple):
     def width(self) -> float:
         return self.kappa + 1
 
+    def errors(self, Q: Array, y: Array, weight: Array) -> tuple[Array, Array]:
+        """Return G and each object's error, given the margins."""
+        G = np.empty(Q.shape)
+        return G, _errors(Q, y, weight, *self.hinge, G)
+
 
 class _Problem(NamedTuple):
     """All that L depends on, but for V. `y` holds positions from 0 to K-1."""
@@ -478,12 +471,11 @@ class _Problem(NamedTuple):
 
 
 class _Iterate(NamedTuple):
-    """A V with its margins and errors, as `_errors` describes them."""
+    """A V with its margins and errors."""
 
     V: Array
     Q: Array
     G: Array
-    scale: Array
     errors: Array
     value: float  # L(V)
 
@@ -624,8 +616,8 @@ def _iterate(problem: _Problem, V: Array) -> _Iterate:
     theta = V @ _simplex(V.shape[1] + 1).T
     Q = np.ascontiguousarray(theta.T @ problem.Z.T, float)
     _to_margins(Q, problem.y)
-    G, scale, errors = _errors(Q, problem.y, problem.weight, *problem.model.hinge)
-    return _Iterate(V, Q, G, scale, errors, float(errors.sum()) + _penalty(problem.model, V))
+    G, errors = problem.model.errors(Q, problem.y, problem.weight)
+    return _Iterate(V, Q, G, errors, float(errors.sum()) + _penalty(problem.model, V))
 
 
 def _penalty(model: _Model, V: Array) -> float:
@@ -650,14 +642,9 @@ def _to_margins(scores: Array, y: Array) -> None:
 
 
 @_compiled
-def _errors(Q: Array, y: Array, weight: Array, p: float | None, kappa: float) -> Arrays:
-    """Return G, and each object's scale and error.
-
-    With |h| the p-norm of an object's hinges, its error is weight |h|, and its scale is
-    weight |h|^(1-p). That is p times the paper's omega, weighted.
-    """
+def _errors(Q: Array, y: Array, weight: Array, p: float | None, kappa: float, G: Array) -> Array:
+    """Fill in G, and return each object's error: its weight times the p-norm of its hinges."""
     K, n = Q.shape
-    G = np.empty((K, n))
     scale = np.empty(n)
     power = np.empty(n)
     errors = np.zeros(n)
@@ -684,7 +671,7 @@ def _errors(Q: Array, y: Array, weight: Array, p: float | None, kappa: float) ->
     for k in range(K):
         for i in range(n):
             G[k, i] *= scale[i]
-    return G, scale, errors
+    return errors
 
 
 def majorizer(
@@ -758,7 +745,11 @@ class _Majorizer:
     def __init__(self, problem: _Problem, bar: _Iterate) -> None:
         self.problem = problem
         self.bar = bar
-        self.A, self.simple = _A(bar.Q, problem.y, problem.weight, bar.scale, *problem.model.hinge)
+        _, y, weight, model = problem
+        self.simple = (bar.Q < 1 - _RESOLVED).sum(axis=0) <= 1  # then its p may be taken as 1
+        self.p = np.where(self.simple, 1.0, model.p)
+        self.omega = weight * (bar.errors / weight) ** (1 - self.p) / self.p  # weighted
+        self.A = self.omega * _sum_of_a(bar.Q, y, self.simple, *model.hinge)
         self.B = bar.G.T @ (_simplex(len(bar.Q)) / -2)  # g has the slope of L
 
     def minimiser(self) -> Array:
@@ -777,17 +768,16 @@ class _Majorizer:
     @cached_property
     def misfit(self) -> float:
         """g(Vbar) - L(Vbar), from A, B and the paper's constant Gamma; 0 if it is only rounding."""
-        Z, y, weight, model = self.problem
+        Z, y, _, model = self.problem
         S = Z @ self.bar.V
         squares = (S * S).sum(axis=1)
         terms = [-self.A * squares, -2 * self.B * S]
-        groups = (self.simple, 1.0, weight), (~self.simple, model.p, self.bar.scale / model.p)
-        for members, p, omega in groups:
+        terms.append(-self.bar.errors / self.p)  # Gamma holds 1 - 1/p of them, and L all
+        for members, p in (self.simple, 1.0), (~self.simple, model.p):
             q = self.bar.Q[:, members]
             a, _, c = majorization_coefficients(q, p, model.kappa)
-            omega = omega[members] * (np.arange(len(q))[:, None] != y[members])
+            omega = self.omega[members] * (np.arange(len(q))[:, None] != y[members])
             terms += [omega * a * squares[members], -omega * a * q * q, omega * c]
-            terms.append(-self.bar.errors[members] / p)  # Gamma's (1 - 1/p) of them, less L's all
         misfit = sum(term.sum() for term in terms)
         return misfit if abs(misfit) > _TOUCHING * sum(abs(term).sum() for term in terms) else 0.0
 
@@ -801,12 +791,11 @@ class _Majorizer:
 
 
 @_compiled
-def _A(Q: Array, y: Array, weight: Array, scale: Array, p: float | None, kappa: float) -> Arrays:
-    """Return A, and the objects that are simple: with at most one error, their p may be 1."""
+def _sum_of_a(Q: Array, y: Array, simple: Array, p: float | None, kappa: float) -> Array:
+    """Add up each object's coefficients a, which are those of p = 1 if it is simple."""
     K, n = Q.shape
     sum_at_1 = np.zeros(n)
     sum_at_p = np.zeros(n)
-    n_errors = np.zeros(n)
     power = np.empty(n)
     for k in range(K):
         for i in range(n):
@@ -817,19 +806,14 @@ def _A(Q: Array, y: Array, weight: Array, scale: Array, p: float | None, kappa: 
                 power[i] = _a(Q[k, i], p, kappa)[1] if p < 2 else 1.0
             _raise(power, p - 2 if p < 2 else 1.0)
             for i in range(n):
-                sum_at_p[i] += 0.0 if y[i] == k else _a(Q[k, i], p, kappa)[0] * power[i] / p
-                n_errors[i] += Q[k, i] < 1 - _RESOLVED
-    simple = n_errors <= 1
-    return np.where(simple, weight * sum_at_1, scale * sum_at_p), simple
+                sum_at_p[i] += 0.0 if y[i] == k else _a(Q[k, i], p, kappa)[0] * power[i]
+    return sum_at_1 if p is None else np.where(simple, sum_at_1, sum_at_p)
 
 
-def _majorize(problem: _Problem, now: _Iterate, epsilon: float, debug: bool) -> "_Steps":
+def _majorize(problem: _Problem, now: _Iterate, epsilon: float) -> "_Steps":
     """Iterative majorization. Yield each iterate, and whether it is the last."""
     for index in count():
-        g = _Majorizer(problem, now)
-        V = g.minimiser()
-        if debug:
-            g.check(V)
+        V = _Majorizer(problem, now).minimiser()
         previous = now.value
         now = _iterate(problem, V if index < _PLAIN_STEPS else 2 * V - now.V)
         if not now.value <= previous * (1 + _BREAKDOWN):
@@ -837,10 +821,18 @@ def _majorize(problem: _Problem, now: _Iterate, epsilon: float, debug: bool) -> 
         yield now, previous - now.value <= epsilon * now.value
 
 
+def _checked(steps: "_Steps", problem: _Problem, V: Array) -> "_Steps":
+    """Pass on a solver's steps from V, and check the majorizer about each iterate at the next."""
+    for point, converged in steps:
+        _Majorizer(problem, _iterate(problem, V)).check(point.V)
+        V = point.V
+        yield point, converged
+
+
 # ---- The driver ----------------------------------------------------------------------------------
 
 _GAP_PER_EPSILON = 30  # "auto" ends within this many times epsilon of the least loss
-_LAST_SLACK = 4e-9  # the share by which rounding, as in a kernel, may lift a solver's last point
+_LAST_SLACK = 4e-9  # rounding may lift a solver's last point above its best by this share
 
 _Steps = Iterator[tuple[Any, bool]]  # a solver's points, each with whether it has converged
 
@@ -870,7 +862,7 @@ class _Task(NamedTuple):
 class _Outcome(NamedTuple):
     fit: MSVMFit
     lambda_: float
-    advice: str  # what to do about a fit that did not converge
+    advice: str  # what to do if the fit did not converge
 
 
 def _warned(outcomes: list[_Outcome]) -> list[MSVMFit]:
@@ -884,26 +876,18 @@ def _warned(outcomes: list[_Outcome]) -> list[MSVMFit]:
 
 def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[_Outcome]:
     """Solve from the largest penalty to the smallest, each from the solution before."""
-    U = _simplex(task.classes.size)
-    tolerance = max(_GAP_PER_EPSILON * options.epsilon, _ROUNDING)
-    p = options.p if len(U) > 2 else 1.0  # every norm of a single error is the same
+    K = task.classes.size
+    p = options.p if K > 2 else 1.0  # every norm of a single error is the same
     V = task.V
     reduced = objects.space.reduce(V)
     duals = None
-    fits = {}
-    with _threads(objects.data, len(U), options.n_threads) as each:
+    outcomes = {}
+    with _threads(options.n_threads if objects.data.suits_threads(K) else 1) as each:
         for lambda_ in sorted(set(task.lambdas), reverse=True):
             model = _Model(p, options.kappa, lambda_)
-            loss = _Loss(objects.data, objects.y, objects.weight, model, each)
-            start: Any
-            if options.solver == "im":
-                problem = _Problem(objects.data.Z, objects.y, objects.weight, model)
-                start = _iterate(problem, reduced)
-                steps = _majorize(problem, start, options.epsilon, options.debug)
-            else:
-                start = loss.at(reduced @ U.T)._replace(duals=duals)
-                steps = _auto(loss, start, tolerance)
-            first = _finite(start.value + objects.space.dropped_penalty(model, V))
+            loss = objects.loss(model, each)
+            start, steps = _solver(objects, loss, reduced, duals, options)
+            first = _finite(start.value + objects.unseen_penalty(model, V))
             best, history, converged = _follow(steps, start, first, options)
             if options.solver == "auto":
                 duals = best.duals
@@ -922,11 +906,38 @@ def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[_Outcome]:
                 support=objects.support(best, V),
                 feature_names=task.feature_names,
             )
-            advice = "Scale the features, or raise the penalty or kappa."
+            advice = "" if converged else objects.advice(task.feature_names)
             if fit.n_iter == options.max_iter:
                 advice = f"It reached max_iter={options.max_iter}. Raise max_iter. {advice}"
-            fits[lambda_] = _Outcome(fit, lambda_, advice)
-    return [fits[lambda_] for lambda_ in task.lambdas]
+            outcomes[lambda_] = _Outcome(fit, lambda_, advice)
+    return [outcomes[lambda_] for lambda_ in task.lambdas]
+
+
+def _solver(
+    objects: "_Objects", loss: "_Loss", V: Array, duals: "_Duals | None", options: _Options
+) -> tuple[Any, _Steps]:
+    """Return the chosen solver's point at V, and its steps from there."""
+    start: Any
+    if options.solver == "im":
+        start = _iterate(loss.problem, V)
+        steps = _majorize(loss.problem, start, options.epsilon)
+    else:
+        start = loss.at(V @ _simplex(V.shape[1] + 1).T)._replace(duals=duals)
+        steps = _auto(objects, loss, start, max(_GAP_PER_EPSILON * options.epsilon, _ROUNDING))
+    return start, _checked(steps, loss.problem, V) if options.debug else steps
+
+
+def _auto(objects: "_Objects", loss: "_Loss", start: "_Point", tolerance: float) -> _Steps:
+    """The fast way to the optimum."""
+    K = len(start.Q)
+    zero = np.zeros(start.theta.shape)
+    if (loss.y == loss.y[0]).all():  # one class has all the weight, so an intercept makes L zero
+        zero[0] = np.eye(K)[loss.y[0]] - 1 / K
+        yield loss.at(2 * zero), True
+        return
+    if start.theta.any():
+        start = min(start, loss.at(zero), key=lambda point: point.value)
+    yield from objects.minimise(loss, start, tolerance)
 
 
 def _follow(
@@ -948,16 +959,33 @@ def _follow(
     return best, history, False
 
 
+@contextmanager
+def _threads(n_threads: int) -> Iterator[Any]:
+    """Give a `map` that runs on some threads."""
+
+    def each(task: Callable[[Any], Any], parts: list[Any]) -> Iterable[Any]:
+        with suppress(RuntimeError):  # Python starts no tasks once the main thread has ended
+            return pool.map(task, parts) if pool and len(parts) > 1 else map(task, parts)
+        return map(task, parts)
+
+    with ThreadPoolExecutor(n_threads) if n_threads > 1 else nullcontext() as pool:
+        yield each
+
+
 # ---- The data ------------------------------------------------------------------------------------
 #
-# The solvers see the objects as dense rows, sparse rows or kernel rows, and in coordinates of their
-# own. All of this rests on `_penalty` being the same in every direction.
+# The solvers see the objects as dense or sparse rows, and in coordinates of their own. This rests
+# on `_penalty` being the same in every direction.
 
 _CONDITION = 1e6  # per object: the condition number of X X' beyond which it has too few digits
+_HUGE = 1e6  # a feature this many times the size of others costs them the digits that they need
+_LARGE_MEAN = 300  # taking off a larger one would cost a feature's small values too many digits
+_NAMED = 3  # the most huge features that a warning names
 _USED_SHARE = 0.5  # empty columns are dropped if the others are fewer than this share
 _HARD_MARGIN = 1e-7  # errors below this share of L leave margins as close to 1, on either side
 _BLOCK_CELLS = 2**19  # the fewest numbers in a block of objects, the unit of work for a thread
 _BLOCK_RATIO = 4  # and the fewest for each number that the block returns
+_THREADED_BLOCKS = 3  # the fewest blocks that are worth threads
 _MARGIN_CELLS = 4  # the numbers that go with one margin
 _MIN_TILE, _MAX_TILE = 32, 256  # rows per call to BLAS: worth the call, and within the cache
 _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
@@ -972,7 +1000,6 @@ class _Space(NamedTuple):
 
     centre: Array
     basis: list[Matrix]
-    is_kernel: bool = False  # then W has a row per object, and the basis is not orthonormal
 
     def reduce(self, V: Array) -> Array:
         """Return the V in these coordinates that maps the training objects alike."""
@@ -984,27 +1011,44 @@ class _Space(NamedTuple):
         t = np.where(abs(V[:1]) < _ROUNDING, 0.0, V[:1])  # so that classes that tie still do
         return np.concatenate([t - self.centre @ W, W])
 
-    def dropped_penalty(self, model: _Model, V: Array) -> float:
-        """Return the penalty on the part of W that maps no training object anywhere."""
-        if self.is_kernel or not (self.basis and V.any()):
-            return 0.0
-        return _penalty(model, V - self.restore(self.reduce(V)))
 
-
-class _Objects(NamedTuple):
-    """The objects that have weight. The caller's object i is number `source[i]` here, or -1."""
+@dataclass
+class _Objects:
+    """The objects that have weight, and all that the driver needs to know of their kind."""
 
     data: Any
     y: Array
     weight: Array
-    source: Array
     space: _Space
+    X: Matrix = None  # as the caller gave it
+    source: Any = None  # the caller's object i is number source[i] here, or -1
+
+    def loss(self, model: _Model, each: Any) -> "_Loss":
+        return _Loss(self.data, self.y, self.weight, model, each)
+
+    def minimise(self, loss: "_Loss", start: "_Point", tolerance: float) -> _Steps:
+        return _minimise(loss, start, tolerance)
+
+    def unseen_penalty(self, model: _Model, V: Array) -> float:
+        """Return the penalty on the part of W that maps no training object anywhere."""
+        if not (self.space.basis and V.any()):
+            return 0.0
+        return _penalty(model, V - self.space.restore(self.space.reduce(V)))
 
     def support(self, point: Any, V: Array) -> Array:
         """Mark the caller's objects that the solution rests on."""
-        if self.space.is_kernel:
-            return np.count_nonzero(V[1:], axis=1) > 0
         return np.append(_holders(point), False)[self.source]
+
+    def advice(self, names: Array | None) -> str:
+        """Say what may keep a fit from converging."""
+        X = self.X[self.source >= 0]
+        ranges = _dense(X.max(axis=0)).ravel().astype(float) - _dense(X.min(axis=0)).ravel()
+        huge = [j for j in np.argsort(-ranges)[:_NAMED] if ranges[j] > _HUGE]
+        if not huge:
+            return "Scale the features, or raise the penalty or kappa."
+        labels = range(ranges.size) if names is None else names
+        found = ", ".join(f"column {labels[j]!r} spans {ranges[j]:.0e}" for j in huge)
+        return f"In X, {found}. Replace any fill values, and scale the features."
 
 
 def _holders(point: Any) -> Array:
@@ -1014,24 +1058,19 @@ def _holders(point: Any) -> Array:
     return (point.Q < 1 + _HARD_MARGIN).sum(axis=0) > 1  # an object's own class has 1 too
 
 
-def _source(task: _Task, kept: Array) -> Array:
-    source = np.full(task.y.size, -1)
-    source[kept] = np.arange(kept.size)
-    return source
-
-
 def _linear_objects(X: Matrix, task: _Task, options: _Options) -> _Objects:
     if options.solver == "im":
         _check_im_size(X.shape[1])
     kept = np.flatnonzero(task.weight)
-    source = _source(task, kept)
+    source = np.full(task.y.size, -1)
+    source[kept] = np.arange(kept.size)
     if not _suits_newton(X.shape[0], X.shape[1], task.classes.size):
         # Repeated objects may share their duals in any way, which ascent is slow to settle.
         firsts, source[kept] = np.unique(_first_copies(X, task.y, kept), return_inverse=True)
         kept = firsts
     weight = np.bincount(source + 1, task.weight)[1:]
     data, space = _features(X, kept)
-    return _Objects(data, task.y[kept], weight, source, space)
+    return _Objects(data, task.y[kept], weight, space, X, source)
 
 
 def _first_copies(X: Matrix, y: Array, rows: Array) -> Array:
@@ -1065,38 +1104,49 @@ def _features(X: Matrix, kept: Array) -> tuple["_Features", _Space]:
         full = counts == kept.size  # any other column lies within sqrt(n) deviations of zero
         centre = np.zeros(m)
         if full.any():
-            centre[full] = X.mean(axis=0)[full]
+            centre[full] = _centre(X[:, full].toarray())
             X = sparse.csr_array((X.data - centre[X.indices], X.indices, X.indptr), X.shape)
         used = np.flatnonzero(counts)
         if used.size >= _USED_SHARE * m:
             return _Sparse(X), _Space(centre, [])
         return _Sparse(X[:, used]), _Space(centre, [_selection(m, used)])
 
-    Z = np.empty((kept.size, m + 1))
-    Z[:, 0] = 1
-    first = X[kept[0]].astype(float)  # taken off first, so that a constant becomes exactly zero
+    Z = np.ones((kept.size, m + 1))
     for batch in _batches(kept.size, m):
-        np.subtract(X[batch] if kept.size == len(X) else X[kept[batch]], first, out=Z[batch, 1:])
-    mean = np.einsum("ij->j", Z) / kept.size
-    mean[0] = 0
-    Z -= mean
-    centre = first + mean[1:]
+        Z[batch, 1:] = X[batch] if kept.size == len(X) else X[kept[batch]]
+    centre = _centre(Z[:, 1:])
+    Z -= np.append(0, centre)
     if m <= kept.size:
         return _Dense(Z), _Space(centre, [])
     coordinates, basis = _span(Z[:, 1:])
-    return _Dense(np.ascontiguousarray(np.c_[Z[:, 0], coordinates])), _Space(centre, basis)
+    return _with_intercept(coordinates), _Space(centre, basis)
+
+
+def _with_intercept(X: Array) -> "_Dense":
+    return _Dense(np.ascontiguousarray(np.c_[np.ones(len(X)), X]))
+
+
+def _centre(X: Array) -> Array:
+    """Return each column's mean or, as outliers can make that large, its entry nearest to zero."""
+    centre = np.einsum("ij->j", X) / len(X)
+    large = np.flatnonzero(abs(centre) > _LARGE_MEAN)
+    centre[large] = X[abs(X[:, large]).argmin(axis=0), large]
+    return centre
 
 
 def _span(X: Array) -> tuple[Array, list[Array]]:
-    """Return wide, centred rows in an orthonormal basis of their span, and that basis's factors."""
-    rows = X[:-1]  # they sum to zero, so the last adds no direction
+    """Return wide rows in an orthonormal basis of their span, and that basis's factors."""
+    centred = linalg.norm(X.sum(axis=0)) < _RESOLVED * linalg.norm(X[0])
+    rows = X[:-1] if centred else X  # if they sum to zero, the last adds no direction
     with suppress(np.linalg.LinAlgError):
         L = np.linalg.cholesky(rows @ rows.T)
         inverse = np.linalg.inv(L)
         if 0 < float(np.vdot(L, L)) * float(np.vdot(inverse, inverse)) < _CONDITION * len(X):
-            return np.vstack([L, -L.sum(axis=0)]), [rows.T, inverse.T]
-    basis, triangle = linalg.qr(X.T, mode="economic", check_finite=False)
-    return triangle.T, [basis]
+            return np.vstack([L, -L.sum(axis=0)])[: len(X)], [rows.T, inverse.T]
+    # With the largest features first, and with pivoting, the small ones keep their digits.
+    features = np.argsort(-abs(X).max(axis=0))
+    basis, triangle, objects = linalg.qr(X.T[features], mode="economic", pivoting=True)
+    return triangle.T[np.argsort(objects)], [basis[np.argsort(features)]]
 
 
 def _selection(size: int, kept: Array) -> Matrix:
@@ -1144,6 +1194,11 @@ class _Features:
         most = 1 + cells // max(_BLOCK_CELLS, _BLOCK_RATIO * returned)
         parts = min(most, 2 * math.isqrt(most))  # each costs threads a turn at Python's lock
         return [(part * self.n // parts, (part + 1) * self.n // parts) for part in range(parts)]
+
+    def suits_threads(self, K: int) -> bool:
+        """Tell whether there is work for threads that would not get in the way of BLAS's."""
+        serial_blas = _MIN_TILE * self.row_cost * K <= _BLAS_SERIAL
+        return serial_blas and len(self.blocks(K)) >= _THREADED_BLOCKS
 
 
 class _Dense(_Features):
@@ -1299,7 +1354,6 @@ _FLAT_TOLERANCE = 1e-6  # since that is an estimate, it is held to at least this
 _NOISY_ERRORS = 1e-4  # the slope of errors below this share of L is partly rounding
 _FIRM = 0.01  # a margin pins the intercept if it lies this share of the width inside the curve
 _PROJECTION_PASSES = 10_000
-_THREADED_BLOCKS = 3  # the fewest that are worth threads
 
 
 class _Point(NamedTuple):
@@ -1333,6 +1387,10 @@ class _Loss:
         self.each = each  # `map`, perhaps over threads
         self.rate = 1 / (4 * model.lambda_)  # at the optimum, theta[1:] = -rate X' G'
 
+    @property
+    def problem(self) -> _Problem:
+        return _Problem(self.data.Z, self.y, self.weight, self.model)
+
     def with_width(self, width: float) -> "_Loss":
         model = self.model._replace(kappa=width - 1)
         return _Loss(self.data, self.y, self.weight, model, self.each)
@@ -1353,15 +1411,16 @@ class _Loss:
     def at(self, theta: Array, slope: bool = False) -> _Point:
         """Evaluate the loss, and with `slope` its gradient."""
         data, K = self.data, theta.shape[1]
-        if isinstance(data, _KernelRows):
-            Q, square = data.scores(theta)
-            _to_margins(Q, self.y)
-            errors = _errors(Q, self.y, self.weight, *self.model.hinge)[2].sum()
-            return _Point(theta, Q, float(errors), square / (2 * self.rate), 0)
         Q = np.empty((K, data.n))
         objects = data.dense, data.csr, self.y, self.weight, data.tile(theta.size)
-        task = partial(_evaluate, *objects, *self.model.hinge, theta, slope, Q)
-        errors, curved, gradient = self.sum(task, K)
+
+        def block(start: int, stop: int) -> tuple[float, int, Array]:
+            gradient = np.zeros((data.M if slope else 0, K))
+            return *_evaluate(
+                *objects, *self.model.hinge, theta, start, stop, Q, gradient
+            ), gradient
+
+        errors, curved, gradient = self.sum(block, K)
         if slope:
             gradient[1:] += theta[1:] / self.rate
         penalty = _dot(theta[1:], theta[1:]) / (2 * self.rate)
@@ -1380,19 +1439,17 @@ class _Loss:
     def resistance(self, point: _Point, flow: float) -> float:
         return _resistance(point.Q, self.y, self.weight, self.model.width, flow)
 
-    def is_near_least(
-        self, point: _Point, gap: float, imbalance: Array, tolerance: float, reach: float = 0.0
-    ) -> bool:
+    def is_near_least(self, point: _Point, gap: float, imbalance: Array, tolerance: float) -> bool:
         """Tell whether a duality gap puts L within `tolerance` (relative) of the least.
 
         The gap is a bound only if G sums to zero over the objects, and `imbalance` is that sum.
         Curved margins that link all classes can take it up, at a cost in its square. Without
         them the errors may be flat in t, and then that slope must not matter over a few widths.
-        Taking it up also moves W, by a typical object's `reach`, which is rate |x|^2 by default.
+        Taking it up also moves W, by an object's mean reach.
         """
         allowed = _allowed(point, tolerance)
         square = _dot(imbalance, imbalance)
-        reach = reach or self.rate * self.data.spread
+        reach = self.rate * self.data.spread
         gap = (math.sqrt(abs(gap)) + math.sqrt(reach * square / 2)) ** 2
         if not gap <= allowed:
             return False
@@ -1409,32 +1466,22 @@ def _allowed(point: _Point, tolerance: float) -> float:
     return max(tolerance * size, _LEAST_GAP * point.value, _TINY)
 
 
+def _beyond_rounding(sums: Array, sizes: Array | float) -> Array:
+    """Return how far some sums are from zero, less the rounding in terms that add up to `sizes`."""
+    return np.maximum(abs(sums) - _ROUNDING * sizes, 0)
+
+
 def _dot(a: Array, b: Array) -> float:
     return blas.ddot(a.ravel(), b.ravel()) if a.size else 0.0
-
-
-@contextmanager
-def _threads(data: Any, K: int, n_threads: int) -> Iterator[Any]:
-    """Give a `map` that uses threads, unless they would only get in the way of BLAS's."""
-    serial_blas = isinstance(data, _Features) and _MIN_TILE * data.row_cost * K <= _BLAS_SERIAL
-    threaded = n_threads > 1 and serial_blas and len(data.blocks(K)) >= _THREADED_BLOCKS
-
-    def each(task: Callable[[Any], Any], blocks: list[Any]) -> Iterable[Any]:
-        with suppress(RuntimeError):  # Python starts no tasks once the main thread has ended
-            return pool.map(task, blocks) if pool else map(task, blocks)
-        return map(task, blocks)
-
-    with ThreadPoolExecutor(n_threads) if threaded else nullcontext() as pool:
-        yield each
 
 
 @_compiled
 def _evaluate(
     dense: Array | None, csr: Arrays | None, y: Array, weight: Array, tile: int,
-    p: float | None, kappa: float, theta: Array, slope: bool, margins: Array, start: int, stop: int,
-) -> tuple[float, int, Array]:  # fmt: skip
-    """Fill in a block's margins. Return its errors, its curved margins and its gradient."""
-    gradient = np.zeros((len(theta) if slope else 0, theta.shape[1]))
+    p: float | None, kappa: float, theta: Array, start: int, stop: int,
+    margins: Array, gradient: Array,
+) -> tuple[float, int]:  # fmt: skip
+    """Fill in a block's margins, and any gradient. Return its errors and its curved margins."""
     deepest_curved = kappa + 1 if p is None else math.inf
     total = 0.0
     curved = 0
@@ -1442,7 +1489,8 @@ def _evaluate(
         last = min(stop, first + tile)
         Q = _scores(dense, csr, first, last, theta)
         _to_margins(Q, y[first:last])
-        G, _, errors = _errors(Q, y[first:last], weight[first:last], p, kappa)
+        G = np.empty(Q.shape)
+        errors = _errors(Q, y[first:last], weight[first:last], p, kappa, G)
         for i in range(len(errors)):
             total += errors[i]
         for k in range(len(Q)):
@@ -1450,9 +1498,9 @@ def _evaluate(
             for i in range(len(kept)):
                 kept[i] = Q[k, i]
                 curved += 0 < 1 - Q[k, i] < deepest_curved
-        if slope:
+        if len(gradient):
             _add_product(dense, csr, first, G, gradient)
-    return total, curved, gradient
+    return total, curved
 
 
 @_compiled
@@ -1486,7 +1534,8 @@ def _probe(
             for i in range(n):
                 change[k, i] = new[i] - old[i]
                 Q[k, i] = old[i] + step * change[k, i]
-        G, _, errors = _errors(Q, y[first:last], weight[first:last], p, kappa)
+        G = np.empty(Q.shape)
+        errors = _errors(Q, y[first:last], weight[first:last], p, kappa, G)
         slopes = np.zeros(n)
         for k in range(K):
             for i in range(n):
@@ -1584,7 +1633,6 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
 
 _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
 _MAX_SERIAL = 600  # and of the largest that is factored without LAPACK, beside threads
-_SAMPLE = 50  # curved margins per unknown that estimate the Hessian well
 _BARGAIN = 5  # blocks for the classes are used if the true Hessian costs this many times as much
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
@@ -1649,6 +1697,9 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         gain = -_dot(point.gradient, direction)
         step, reached = _line_search(wide, point, direction, gain)
         gap = loss.rate * _dot(reached.gradient[1:], reached.gradient[1:]) / 2
+        done = wide is loss and loss.is_near_least(reached, gap, reached.gradient[0], tolerance)
+        if not done and wide is loss and inverse.exact and gain <= _allowed(point, tolerance):
+            done = _is_near_least_by_step(loss, point, direction, tolerance)
         steepness = _dot(reached.gradient, reached.gradient)
         if reached.value < least * (1 - _ROUNDING) or steepness < _PROGRESS * record:
             idle = 0
@@ -1660,7 +1711,7 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         point = reached
 
         true = point if wide is loss else loss.rescored(point)
-        yield true, wide is loss and loss.is_near_least(point, gap, point.gradient[0], tolerance)
+        yield true, done
 
         width = wide.model.width
         hidden = min(point.errors, true.errors - point.errors)
@@ -1679,11 +1730,30 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         idle = 0
         least = point.value
         record = math.inf
-
-    # Rounding in the gradient can keep its bound from ever being met. Then trust Newton's step.
-    if wide is loss and inverse.exact and _is_resolved(point):
-        yield point, abs(gain) <= tolerance * point.value
     return point
+
+
+def _is_near_least_by_step(loss: _Loss, point: _Point, step: Array, tolerance: float) -> bool:
+    """Try the duality gap with the duals that Newton's step foresees.
+
+    Large features magnify the margins' rounding in the gradient, and the step takes that out.
+    """
+
+    def block(start: int, stop: int) -> tuple[float, Array, Array]:
+        rows = np.arange(start, stop)
+        Z, y, weight = loss.data.take(rows).Z, loss.y[rows], loss.weight[rows]
+        moves = np.ascontiguousarray((Z @ step).T)
+        moves = moves[y, rows - start] - moves
+        G, errors = loss.model.errors(point.Q[:, start:stop] + moves, y, weight)
+        steepness = weight / loss.model.width  # of a dual in its margin, which has rounding too
+        sizes = abs(G) + steepness * (abs(G) > _RESOLVED * steepness)
+        return errors.sum() + _dot(G, moves), Z.T @ G.T, abs(Z).T @ sizes.T
+
+    bound, gradient, sizes = loss.sum(block, len(point.Q))
+    gradient[1:] += point.theta[1:] / loss.rate
+    slopes = _beyond_rounding(gradient, sizes)
+    gap = point.errors - bound + loss.rate * _dot(slopes[1:], slopes[1:]) / 2
+    return _is_resolved(point) and loss.is_near_least(point, gap, slopes[0], tolerance)
 
 
 def _hard_margin(loss: _Loss, point: _Point, tolerance: float) -> _Steps:
@@ -1746,6 +1816,9 @@ def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> t
         bend += penalty_bend
         if is_good(value, slope):
             break
+    if step < _RESOLVED:  # a margin at 1 blocks the way, so push it in until the Hessian sees it
+        depth = math.sqrt(_ROUNDING * point.value * loss.softness)
+        step = min(max(step, depth / (point.Q - full.Q).max(initial=_TINY)), _SHORT)
     del full  # its margins need not be held beside the next point's
     return step, loss.at(point.theta + step * direction, slope=True)
 
@@ -1755,40 +1828,34 @@ class _InverseHessian:
 
     The first matrix treats all classes alike and is cheap. A better one replaces it whenever the
     iterations made since have cost as much as factoring that one does: first a block for each
-    class, then the true Hessian. On tall data that is built from a share of the objects, which
-    doubles each time.
+    class, then the true Hessian.
     """
 
     def __init__(self) -> None:
         self.solve: Any = None
         self.steps: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
-        self.sample = _SAMPLE
         self.exact = False  # whether it is the true Hessian's inverse at this point
         self.paid = 0.0  # the share of the true Hessian's cost
         self.paid_for_classes = 0.0
 
     def renew(self, loss: _Loss, point: _Point) -> None:
         """Factor the Hessian at `point`, if that is due."""
-        share = min(1.0, self.sample * point.theta.size / (point.curved + 1))
-        costs = _newton_costs(loss, len(point.Q), point.curved, share)
+        costs = _newton_costs(loss, len(point.Q), point.curved)
         least = min(costs.whole, costs.margins)
         self.paid += costs.iteration / least
         if _BARGAIN * costs.classes < least:
             self.paid_for_classes += costs.iteration / costs.classes
-        due = self.paid >= 1 and least < math.inf
-        self.exact = due and (share == 1 or costs.margins < costs.whole)
-        if due:
+        self.exact = self.paid >= 1 and least < math.inf
+        if self.exact:
             self.paid = 0.0
             self.paid_for_classes = -math.inf
-            factor: Any = _factor_margins
-            if costs.whole <= costs.margins:
-                factor = partial(_factor_whole, share=share)
-                self.sample *= 2 if share < 1 else 1
+            factor = _factor_whole if costs.whole <= costs.margins else _factor_margins
         elif self.paid_for_classes >= 1:
             self.paid_for_classes = 0.0
             factor = _factor_classes
         elif self.solve is None:
-            factor = _factor_average if loss.data.M <= _MAX_FACTOR else _factor_margins
+            smaller = min(point.curved, _MAX_FACTOR) >= loss.data.M or costs.whole < costs.margins
+            factor = _factor_average if smaller else _factor_margins
         else:
             return
         self.solve = None  # frees the old factor
@@ -1837,22 +1904,17 @@ class _Curvature(NamedTuple):
     coupling: Array
 
 
-def _curvature(loss: _Loss, point: _Point, share: float, start: int, stop: int) -> _Curvature:
-    """Return the curvature of a share of a block's objects, weighted to stand in for them all."""
-    rows = start + (point.Q[:, start:stop].min(axis=0) < 1).nonzero()[0]
-    if share < 1:
-        rows = rows[_scatter(rows) < share]
+def _curvature(loss: _Loss, point: _Point, start: int, stop: int) -> _Curvature:
+    """Return the curvature of a block's objects.
+
+    One whose error is only rounding is left out. If it had a huge value, it would pin that feature.
+    """
+    rows = start + (point.Q[:, start:stop].min(axis=0) < 1 - _ROUNDING).nonzero()[0]
     Q = point.Q.take(rows, axis=1)
     y = loss.y[rows]
-    G, _, errors = _errors(Q, y, loss.weight[rows] / share, *loss.model.hinge)
+    G, errors = loss.model.errors(Q, y, loss.weight[rows])
     _to_bends(Q, G, *loss.model.hinge)
     return _Curvature(rows, y, G, Q, (loss.model.p - 1) / (errors + _TINY))
-
-
-def _scatter(rows: Array) -> Array:
-    """Spread objects evenly from 0 to 1, by the golden ratio, in no pattern of the data's."""
-    turns = rows * ((math.sqrt(5) - 1) / 2)
-    return turns - np.floor(turns)
 
 
 @_compiled
@@ -1903,18 +1965,18 @@ def _solve(L: Array, b: Array) -> Array:
     return blas.dtrsv(L, blas.dtrsv(L, b, lower=True), lower=True, trans=1)
 
 
-def _factor_whole(loss: _Loss, point: _Point, ridge: Array, share: float) -> Solve:
+def _factor_whole(loss: _Loss, point: _Point, ridge: Array) -> Solve:
     """Factor the Hessian. Scores matter only up to a shift, so the last class's is held still."""
     data = loss.data
     M, K = point.theta.shape
 
     def block_hessian(start: int, stop: int) -> tuple[Array]:
-        curvature = _curvature(loss, point, share, start, stop)
+        curvature = _curvature(loss, point, start, stop)
         # The penalty falls on the scores less their mean, and thus evenly on the pairs of classes.
         pair_ridge = ridge * ((stop - start) / (data.n * K))
         return (_hessian(data.dense, data.csr, data.tile(M * M), *curvature, pair_ridge),)
 
-    L = _cholesky(lambda: loss.sum(block_hessian, K)[0], len(data.blocks(K)) >= _THREADED_BLOCKS)
+    L = _cholesky(lambda: loss.sum(block_hessian, K)[0], data.suits_threads(K))
 
     def solve(b: Array) -> Array:
         x = np.zeros((M, K))
@@ -1965,10 +2027,9 @@ def _factor_average(loss: _Loss, point: _Point, ridge: Array) -> Solve:
     """Factor the Hessian's mean over the classes, which has one unknown per feature."""
     data = loss.data
     M, K = point.theta.shape
-    share = min(1.0, _SAMPLE * M / data.n)
 
     def block_gram(start: int, stop: int) -> tuple[Array]:
-        curvature = _curvature(loss, point, share, start, stop)
+        curvature = _curvature(loss, point, start, stop)
         weight = curvature.bends.sum(axis=0) * 2 / (K - 1)
         return (_gram(data.dense, data.csr, M, curvature.rows, weight, data.tile(M * M)),)
 
@@ -1979,7 +2040,7 @@ def _factor_average(loss: _Loss, point: _Point, ridge: Array) -> Solve:
 def _factor_classes(loss: _Loss, point: _Point, ridge: Array) -> Solve:
     """Factor the Hessian's diagonal blocks. With many classes, the others are small."""
     data = loss.data
-    rows, y, _, weights, _ = _curvature(loss, point, 1.0, 0, data.n)
+    rows, y, _, weights, _ = _curvature(loss, point, 0, data.n)
     weights[y, np.arange(y.size)] = weights.sum(axis=0)
 
     def block(weight: Array) -> Array:
@@ -1995,7 +2056,7 @@ def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
 
     The errors' Hessian is a sum of squares of kron(z, e), with a row e of E for each of those.
     """
-    rows, y, G, bends, coupling = _curvature(loss, point, 1.0, 0, loss.data.n)
+    rows, y, G, bends, coupling = _curvature(loss, point, 0, loss.data.n)
     k, i = bends.nonzero()
     root = np.sqrt(bends[k, i])
     # An object's Hessian is root (I - coupling u u') root, whose middle has a square root like it.
@@ -2046,7 +2107,9 @@ _JOINING = 3  # how many of an object's margins may join in a round, besides as 
 _MAX_PAIRS = 10  # pairs of sweeps in a round
 _EXHAUSTED = 1e-3  # a round ends when the sweeps' changes have fallen to this share
 _HEAVY = 10  # the most features whose rates are lowered
-_SHARE = 1.5  # over sqrt(n): their part, and the intercept's, in a typical object's reach
+# A direction that all n objects share, such as the intercept's, slows sweeps if it is steep. So its
+# part in an object's reach is held to this number, divided by the root of n.
+_COMMON_REACH = 1.5
 _SETTLE_STEPS = 30
 _SETTLE_SHARE = 0.01  # of an object's squared residual, that may be left for the next sweep
 
@@ -2083,16 +2146,18 @@ class _Ascent:
     def __init__(self, loss: _Loss, K: int, typical_reach: float) -> None:
         self.loss = loss
         self.K = K
-        self.typical_reach = typical_reach + _TINY  # how far an object's G moves its own scores
-        self.stiffness = 2 * self.typical_reach / loss.softness  # below 1, momentum only overshoots
-        self.intercept_rate = _SHARE / math.sqrt(loss.y.size) * (typical_reach + loss.softness)
+        typical_reach += _TINY
+        self.stiffness = 2 * typical_reach / loss.softness  # below 1, momentum only overshoots
+        self.hardness = 1 + math.log10(1 + self.stiffness) / 2  # Newton's steps shorten with it
+        self.intercept_rate = (
+            _COMMON_REACH / math.sqrt(loss.y.size) * (typical_reach + loss.softness)
+        )
         # An object that can hardly move its own scores will end with all its margins in error.
-        self.joining = _JOINING + int(min(self.K, loss.softness / self.typical_reach))
+        self.joining = _JOINING + int(min(self.K, loss.softness / typical_reach))
         starts = np.zeros(loss.y.size + 1, np.intp)
         self.duals = _Duals(starts, np.zeros(0, np.uint32), *np.zeros((3, 0)))
         self.worth = np.zeros(loss.y.size)
         self.sweeps = 0
-        self.digits = 0.0  # of the least loss, that the gap has settled
         self.shuffle = np.random.default_rng(0).permutation
 
     def square(self, duals: _Duals) -> float:
@@ -2103,20 +2168,13 @@ class _Ascent:
         """Choose a working set at `point`, and sweep it. The gap must still fall by `wanted`."""
         raise NotImplementedError
 
-    def sweep_cost(self) -> float:
-        raise NotImplementedError
-
-    def newton_sized(self) -> _Loss:
-        """Return a loss of the size that Newton's method would take on."""
-        return self.loss
-
     def start_from(self, start: _Point) -> None:
         """Take the duals that made `start`, or its derivatives, scaled down if that is better."""
         loss = self.loss
         if start.duals:
             starts, classes, G, _, depths = start.duals
         elif start.theta[1:].any():
-            derivatives = _errors(start.Q, loss.y, loss.weight, *loss.model.hinge)[0].T
+            derivatives = loss.model.errors(start.Q, loss.y, loss.weight)[0].T
             rows, columns = derivatives.nonzero()
             own_first = np.lexsort((columns != loss.y[rows], rows))
             starts = rows.searchsorted(np.arange(loss.y.size + 1))
@@ -2133,16 +2191,25 @@ class _Ascent:
 
     def choose(self, point: _Point, admitted: Array) -> Array:
         """Renew the working set, and return its objects."""
-        self.duals = _Duals(*_choose(point.Q, self.loss.y, admitted, self.joining, *self.duals))
+        K, n = point.Q.shape
+        most = min(n * K, 2 * self.duals.G.size + (self.joining + 1) * n) + 1
+        new = _Duals(np.zeros(n + 1, np.intp), np.empty(most, np.uint32), *np.zeros((3, most)))
+        _choose(point.Q, self.loss.y, admitted, self.joining, self.duals, new)
+        self.duals = _Duals(new.starts, *(entries[: new.starts[n]] for entries in new[1:]))
         self.worth[self.duals.sizes == 0] = 0
         return self.duals.sizes.nonzero()[0]
 
+    def lower_bounds(self, point: _Point) -> Array:
+        """Return the bound that each object's duals put on its error at `point`."""
+        duals, owners = self.duals, self.duals.owners
+        pulls = np.maximum(duals.G, 0) * point.Q[duals.classes, owners]
+        return self.worth - np.bincount(owners, pulls, self.worth.size)
+
     def lower_bound(self, point: _Point) -> tuple[float, Array]:
         """Return the dual objective, given the last point, and the sum of G over the objects."""
-        duals = self.duals
-        margins = point.Q[duals.classes, duals.owners]
-        bound = self.worth.sum() - np.einsum("e,e->", np.maximum(duals.G, 0), margins)
-        return float(bound) + point.penalty, np.bincount(duals.classes, duals.G, self.K)
+        G = self.duals.G
+        imbalance = _beyond_rounding(np.bincount(self.duals.classes, G, self.K), abs(G).sum())
+        return float(self.lower_bounds(point).sum()) + point.penalty, imbalance
 
 
 class _FeatureAscent(_Ascent):
@@ -2152,19 +2219,19 @@ class _FeatureAscent(_Ascent):
     """
 
     def __init__(self, loss: _Loss, start: _Point) -> None:
-        self.squares = squares = loss.data.column_squares()
+        squares = loss.data.column_squares()
         light = np.sort(np.append(squares, 0))[::-1][min(_HEAVY, squares.size // 2) :]
-        share = _SHARE / math.sqrt(loss.y.size)
+        share = _COMMON_REACH / math.sqrt(loss.y.size)
         most = max(light[0], share * (light.sum() + loss.softness / loss.rate))
         rates = loss.rate * (most / np.maximum(squares, most))
         super().__init__(loss, len(start.Q), float(rates @ squares))
         self.rates = np.append(self.intercept_rate, rates)
         self.reach = loss.data.row_squares(self.rates)
         self.lowered = np.append(0, 1 + np.flatnonzero(rates < loss.rate))
+        self.heavy = _dense(loss.data.X[:, self.lowered[1:] - 1])
         self.added_share = 1 - self.rates[self.lowered, None] / loss.rate  # of their penalty
         self.added_share[0] = 1
         self.anchor = self.added_share * start.theta[self.lowered]
-        self.lag = np.zeros(self.anchor.shape)  # the anchor's last step
         self.momentum = 1  # Nesterov's count
 
     def _theta(self, duals: _Duals, G: Array) -> Array:
@@ -2194,10 +2261,10 @@ class _FeatureAscent(_Ascent):
             gain = (self.worth - worth).sum() - _square_change(theta, before, self.rates) / 2
             self.momentum = self.momentum + 1 if gain > 0 else 1
             settled = theta[self.lowered]
-            self.lag = self.added_share * settled - self.anchor
-            self.anchor += self.lag
-            theta[self.lowered] += self.lag
-            before[self.lowered] += self.lag
+            lag = self.added_share * settled - self.anchor
+            self.anchor += lag
+            theta[self.lowered] += lag
+            before[self.lowered] += lag
             if pair == 0:
                 target = max(_EXHAUSTED, wanted / 2) * change
             if change <= target:
@@ -2218,12 +2285,12 @@ class _FeatureAscent(_Ascent):
 
     def lower_bound(self, point: _Point) -> tuple[float, Array]:
         bound, imbalance = super().lower_bound(point)
-        # L still slopes along the heavy features. The penalty limits what that can gain, and so
-        # does the size of the scores, as for the intercept.
-        heavy = self.lowered[1:]
-        slopes = np.linalg.norm(self.lag[1:], axis=1) / self.rates[heavy]
-        reaches = (_FLAT_WIDTHS + self.loss.model.kappa) / np.sqrt(self.squares[heavy - 1])
-        return bound - slopes @ np.minimum(self.loss.rate * slopes / 2, reaches), imbalance
+        # L still slopes along the heavy features, and only the penalty limits what that can gain.
+        starts, classes, values, *_ = self.duals
+        G = sparse.csc_array((values, classes, starts), point.Q.shape, copy=True)
+        slopes = G @ self.heavy + point.theta[self.lowered[1:]].T / self.loss.rate
+        slopes = _beyond_rounding(slopes, abs(G) @ abs(self.heavy))
+        return bound - self.loss.rate * _dot(slopes, slopes) / 2, imbalance
 
 
 def _ascend(ascent: _Ascent, point: _Point, tolerance: float) -> _Steps:
@@ -2236,26 +2303,17 @@ def _ascend(ascent: _Ascent, point: _Point, tolerance: float) -> _Steps:
         best = point if point.value <= best.value else best
         bound, imbalance = ascent.lower_bound(point)
         gap = best.value - bound
-        ascent.digits = max(ascent.digits, math.log10((best.value + _TINY) / (abs(gap) + _TINY)))
-        done = ascent.loss.is_near_least(best, gap, imbalance, tolerance, ascent.typical_reach)
+        done = ascent.loss.is_near_least(best, gap, imbalance, tolerance)
         yield best if done else point, done
         # The gap falls in step with the sweeps' changes.
         wanted = min(1, _allowed(best, tolerance) / (abs(gap) + _TINY))
 
 
 @_compiled
-def _choose(
-    Q: Array, y: Array, admitted: Array, joining: int,
-    old_starts: Array, old_classes: Array, old_G: Array, old_previous: Array, old_depths: Array,
-) -> Arrays:  # fmt: skip
-    """Return the next `_Duals`: the margins whose duals are in use, and the deepest others."""
+def _choose(Q: Array, y: Array, admitted: Array, joining: int, old: _Duals, new: _Duals) -> None:
+    """Fill in the `new` working set: the margins whose duals are in use, and the deepest others."""
     K, n = Q.shape
-    most = min(n * K, 2 * len(old_G) + (joining + 1) * n) + 1
-    starts = np.zeros(n + 1, np.intp)
-    classes = np.empty(most, np.uint32)
-    G = np.zeros(most)
-    previous = np.zeros(most)
-    depths = np.zeros(most)
+    starts, classes, G, previous, depths = new
     margins = np.empty(K)
     rivals = np.empty(K, np.intp)
     for i in range(n):
@@ -2264,12 +2322,12 @@ def _choose(
         for k in range(K):
             margins[k] = Q[k, i]
         margins[y[i]] = math.inf
-        for entry in range(old_starts[i] + 1, old_starts[i + 1]):
-            if old_G[entry] != 0 or old_previous[entry] != 0:
-                classes[end] = old_classes[entry]
-                G[end] = old_G[entry]
-                previous[end] = old_previous[entry]
-                depths[end] = old_depths[entry]
+        for entry in range(old.starts[i] + 1, old.starts[i + 1]):
+            if old.G[entry] != 0 or old.previous[entry] != 0:
+                classes[end] = old.classes[entry]
+                G[end] = old.G[entry]
+                previous[end] = old.previous[entry]
+                depths[end] = old.depths[entry]
                 G[own] -= G[end]
                 previous[own] -= previous[end]
                 margins[classes[end]] = math.inf
@@ -2292,8 +2350,6 @@ def _choose(
             end += 1
         classes[own] = y[i]
         starts[i + 1] = end if end > own + 1 else own
-    size = starts[n]
-    return starts, classes[:size], G[:size], previous[:size], depths[:size]
 
 
 @_compiled
@@ -2534,175 +2590,361 @@ def _newton_moves(
         moves[c] = gives[c] * (moves[c] - shared + along * G[c])
 
 
-# ---- Kernels -------------------------------------------------------------------------------------
+# ---- The choice between the two ------------------------------------------------------------------
 #
-# With a kernel, W is a combination of the objects, and theta[1:] holds its n x K coefficients.
+# Work is counted in multiplications by BLAS. All else is converted by measurement.
 
-_FIRST_OBJECTS = 128  # the size of the first working set, about which the kernel is centred
-_GROWTH = 1.0  # as many objects may join a working set as it has, times this
-_KERNEL_ROWS = 64  # the most rows to ask of the kernel at once
-_KERNEL_CELLS = 2**21  # and the most values
-_COLUMN_TILE = 1024  # objects whose scores stay in the processor's cache together
-_FIRST_DROP = 0.03  # the share to which a round lowers the changes; less as the gap closes
+_ITERATION_COST = 1e6  # Python's part of an iteration
+_MARGIN_COST = 60  # the hinge of one margin
+_CHOLESKY_COST = 1 / 5  # times the order cubed
+_SCAN_COST = 4  # per object and pair of classes
+_WOODBURY_COST = 60  # per pair of curved margins, besides their products
+_SWEEP_COST = 4  # reading and writing one number of a row in a sweep, which BLAS does not do
+_FETCH_COST = 20  # fetching that number from memory, out of order
+_MANY_CLASSES = 4  # with fewer, the Hessian's diagonal blocks say too little about it
+_ASCENT_SHARE = 0.3  # of the tolerance, since the intercept's part of its gap is an estimate
+_HANDFUL = 100  # up to this many unknowns, Newton's method starts at once
+_FEW_UNKNOWNS = 400  # and up to this many if the data are `_TALL`
+_TALL, _VERY_TALL = 2, 100  # objects per feature
+_ENTRY_COST = 400  # settling one entry of the working set
+_SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
+_FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
+_CROWDED = 3  # curved margins per unknown that slow ascent, and smooth the loss for Newton's method
+_SMOOTH_ITERATIONS = 300  # over that number: the iterations that then stand in for factorizations
+_LAST_DIGITS = 9e-9  # the tolerance for few unknowns, where Newton reaches it almost for nothing
+
+
+class _Costs(NamedTuple):
+    iteration: float
+    whole: float  # `_factor_whole`
+    margins: float  # `_factor_margins`
+    classes: float  # `_factor_classes`
+
+
+def _newton_costs(loss: _Loss, K: int, curved: int) -> _Costs:
+    """Estimate the costs in Newton's method. A factorization that is ruled out costs infinity."""
+    data, n, M = loss.data, loss.y.size, loss.data.M
+    order = M * (K - 1)
+    whole = margins = classes = math.inf
+    if order <= _MAX_FACTOR:
+        pairs = curved * (1 if loss.model.p == 1 else 1 + curved / n / 2)
+        whole = _CHOLESKY_COST * order**3 + _SCAN_COST * K * K * min(n, curved)
+        whole += pairs * data.gram_cost
+    if curved <= min(order, _MAX_FACTOR):
+        pair = _CHOLESKY_COST * curved + data.row_cost / 2 + K + _WOODBURY_COST
+        margins = _ITERATION_COST + curved**2 * pair
+        if margins < whole < math.inf and curved * loss.rate * data.spread > _STIFF * loss.softness:
+            margins = math.inf
+    if K >= _MANY_CLASSES and K * M * M <= _MAX_FACTOR**2:
+        classes = (curved + n) * data.gram_cost + K * (_CHOLESKY_COST * M**3 + _ITERATION_COST)
+    solving = 2 * min(order, curved, _MAX_FACTOR) ** 2
+    iteration = _ITERATION_COST + n * K * (2 * data.row_cost + _MARGIN_COST) + solving
+    return _Costs(iteration, whole, margins, classes)
+
+
+def _suits_newton(n: int, m: int, K: int) -> bool:
+    """Tell whether there are so few unknowns that ascent is not worth a try."""
+    unknowns = m * (K - 1)
+    return unknowns <= _HANDFUL or n > m * (_TALL if unknowns <= _FEW_UNKNOWNS else _VERY_TALL)
+
+
+def _should_hand_over(ascent: _FeatureAscent) -> bool:
+    """Tell whether ascent has cost what Newton's method would."""
+    loss, K = ascent.loss, ascent.K
+    unknowns = loss.data.M * (K - 1)
+    margins = int(np.count_nonzero(ascent.duals.G > 0))
+    costs = _newton_costs(loss, K, margins)
+    factoring = _FACTORIZATIONS * min(costs.whole, costs.margins)
+    if margins > _CROWDED * unknowns and loss.data.M <= _MAX_FACTOR:
+        factoring = min(factoring, _SMOOTH_ITERATIONS * costs.iteration * unknowns / margins)
+    spent = ascent.sweeps * (_SWEEP_OVERHEAD + ascent.sweep_cost())
+    return spent > ascent.hardness * (factoring + _ITERATIONS * costs.iteration)
+
+
+def _minimise(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
+    """Run Newton's method if there are few unknowns, and otherwise try ascent first."""
+    if _suits_newton(loss.data.n, loss.data.M - 1, len(start.Q)):
+        yield from _newton(loss, start, min(tolerance, _LAST_DIGITS))
+        return
+    ascent = _FeatureAscent(loss, start)
+    for point, converged in _ascend(ascent, start, _ASCENT_SHARE * tolerance):
+        yield point, converged
+        if not math.isfinite(point.value) or _should_hand_over(ascent):
+            break
+    yield from _newton(loss, point if point.value < start.value else start, tolerance)
+
+
+# ---- SVM kernels ---------------------------------------------------------------------------------
+#
+# With a kernel, W is a combination of the objects, and theta[1:] holds its n x K coefficients. Each
+# class's sum to zero, so it does not matter where the kernel's space has its origin. This section
+# calls the ones above. Only `msvm_kernel_path` calls it.
+
+_FIRST_OBJECTS = 256  # the size of the first working set, about which the kernel is centred
+_GROWTH = 2  # for each object in a working set, this many may join it
+_TILE = 128, 1024  # rows and columns of the kernel that stay in the processor's cache together
+_MAX_SQUARES = 2**26  # the most kernel values to sweep on; more would hardly save a round
+_FIRST_DROP = 0.03  # the sweeps of a round lower their changes to this share
 _OVERDO = 20  # the last round lowers them this much further than it must, to spare another
 _GREED = 3  # a sweep settles the objects that are off by this many times the mean
 _SURE_SHARE = 0.5  # or by this share of the most, so that each scan settles some
 _RELAXATION = 1.6  # and moves them this many times as far as would settle them
 _MAX_SCANS = 100  # of the working set, in one sweep
-_CHECKED_OBJECTS = 1500  # the most objects on which its symmetry and sign are checked
+_SCANS_COST = 6000  # looking at an entry in all of those, in multiplications by BLAS
+_CHECKED_OBJECTS = 1500  # the most objects on which the kernel's symmetry and sign are checked
 _KERNEL_NOISE = 1e-6  # the share of the kernel's size that may be rounding, as in float32
+_MAX_DOUBT = 1e-5  # the share of L that may hang on the last digit of the kernel's values
 
 
-def _kernel_objects(kernel: Kernel, task: _Task, cells: int, definite: bool) -> _Objects:
+def _kernel_path(
+    kernel: Kernel, y: Any, lambdas: Any, cache_size: float, definite: bool, **options: Any
+) -> list[_Outcome]:
+    rho, seedV, settings = _path_options("msvm_kernel_path", options)
+    if settings.solver != "auto":
+        raise ValueError("A kernel needs solver='auto'")
+    megabytes = _scalar("cache_size", cache_size, lambda x: x > 0, "positive")
+    n = _labels(y)[1].size
+    task = _task((n, n), y, rho, _vector("lambdas", lambdas).tolist(), seedV)
     kept = np.flatnonzero(task.weight)
-    rows = _KernelRows(kernel, kept, cells)
-    basis = [_selection(task.y.size, kept)]
-    data: Any = rows
-    means = rows.means
-    if not definite and not rows.seems_definite():
-        if kept.size > MAX_INDEFINITE_OBJECTS:
-            raise ValueError(
-                f"The kernel has negative eigenvalues, and then the limit is "
-                f"{MAX_INDEFINITE_OBJECTS:,} objects, not {kept.size:,}; choose another kernel"
-            )
-        matrix = rows.matrix(np.arange(kept.size))
-        means = matrix.mean(axis=0)
-        values, vectors = linalg.eigh(matrix, overwrite_a=True, driver="evd")
-        positive = values > _ROUNDING * abs(values).max()
-        if not positive.any():
-            raise ValueError("The kernel matrix has no positive eigenvalue; check the kernel")
-        basis.append(vectors[:, positive] / np.sqrt(values[positive]))
-        features = basis[1] * values[positive]
-        data = _Dense(np.ascontiguousarray(np.c_[np.ones(kept.size), features - means @ basis[1]]))
-    space = _Space(basis[0] @ means, basis, is_kernel=True)
-    return _Objects(data, task.y[kept], task.weight[kept], _source(task, kept), space)
+    matrix = _KernelMatrix(kernel, kept, megabytes)
+    known = task.y[kept], task.weight[kept]
+    selection = _selection(n, kept)
+    if definite or matrix.seems_definite():
+        space = _Space(selection @ matrix.means, [selection])
+        return _fit(task, _KernelObjects(matrix, *known, space), settings)
+    features, basis, means = matrix.positive_part()
+    space = _Space(selection @ means, [selection, basis])
+    return _fit(task, _Expansion(_with_intercept(features), *known, space), settings)
 
 
-class _KernelRows:
-    """The rows of a kernel matrix, computed as needed.
+class _Expansion(_Objects):
+    """Objects for which W has a row of coefficients each."""
 
-    One buffer holds whole rows from its start, and at its end the squares that sweeps run on.
-    """
+    def unseen_penalty(self, model: _Model, V: Array) -> float:
+        return 0.0
 
-    def __init__(self, kernel: Kernel, kept: Array, cells: int) -> None:
+    def support(self, point: Any, V: Array) -> Array:
+        return np.count_nonzero(V[1:], axis=1) > 0
+
+    def advice(self, names: Array | None) -> str:
+        return (
+            "The kernel's values may be too large beside their differences. "
+            "Centre and scale the features, or raise the penalty or kappa."
+        )
+
+
+class _KernelObjects(_Expansion):
+    """Objects that are known only by their kernel."""
+
+    def loss(self, model: _Model, each: Any) -> _Loss:
+        return _KernelLoss(self.data, self.y, self.weight, model, each)
+
+    def minimise(self, loss: _Loss, start: _Point, tolerance: float) -> _Steps:
+        for point, converged in _minimise_with_kernel(loss, start, tolerance):
+            if converged:
+                G, _ = loss.model.errors(point.Q, loss.y, loss.weight)
+                doubt = loss.rate * self.data.rounding * _dot(G, G) / 2
+                yield point, doubt <= max(tolerance, _MAX_DOUBT) * point.value
+                return
+            yield point, False
+
+
+class _KernelLoss(_Loss):
+    def at(self, theta: Array, slope: bool = False) -> _Point:
+        Q, square = self.data.scores(theta, self.each)
+        _to_margins(Q, self.y)
+        _, errors = self.model.errors(Q, self.y, self.weight)
+        return _Point(theta, Q, float(errors.sum()), square / (2 * self.rate), 0)
+
+
+def _minimise_with_kernel(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
+    """Run ascent, with a try of Newton's method if it has few unknowns or ascent is slow."""
+    ascent = _KernelAscent(loss, start)
+    rounds = _ascend(ascent, start, _ASCENT_SHARE * tolerance)
+    point = start
+    if _suits_newton(loss.data.n, loss.data.n, ascent.K):
+        tolerance = min(tolerance, _LAST_DIGITS)
+    else:
+        for point, converged in rounds:
+            yield point, converged
+            if not math.isfinite(point.value) or ascent.has_cost_enough():
+                break
+    point = point if math.isfinite(point.value) else start
+    if (yield from _newton_on_working_set(loss, point, tolerance)):
+        yield from rounds
+
+
+class _KernelMatrix:
+    """A kernel matrix whose values are computed in tiles, whenever they are needed."""
+
+    def __init__(self, kernel: Kernel, kept: Array, megabytes: float) -> None:
         self.kernel = kernel
         self.kept = kept
         self.n = n = kept.size
-        self.buffer = np.empty(max(min(cells, 2 * n * n), _FIRST_OBJECTS**2))
-        self.cache = self.buffer[: min(n, cells // n) * n].reshape(-1, n)
-        self.slots = np.full(n, -1)  # each object's row in the cache
+        room = min(megabytes * 1e6 / 4, _MAX_SQUARES, n * n)
+        self.buffer = np.empty(max(int(room), _FIRST_OBJECTS**2), np.float32)
         self.queue = np.random.default_rng(0).permutation(n)  # the order of joining
-        self.scored: Arrays = ()  # the last coefficients that were scored, and the result
+        self.scored: Arrays = ()  # the last coefficients that were scored, and their products
         sample = np.sort(self.queue[:_FIRST_OBJECTS])
-        self._fetch(sample, len(self.cache))
-        self.means = self._combine(sample, np.full((sample.size, 1), 1 / sample.size))[0]
+        values = self.block(sample, sample)
+        self.means = self.times(sample, np.full((sample.size, 1), 1 / sample.size), map)[0]
         self.mean = self.means[sample].mean()
-        size = self.matrix(sample).diagonal().mean()
-        self.spread = max(size - self.mean, _ROUNDING * size) or 1.0
+        self.rounding = float(np.finfo(values.dtype).eps * abs(values).max())
+        self.spread = max(values.diagonal().mean() - self.mean, self.rounding) or 1.0
 
-    def _computed(self, rows: Array, columns: Array) -> Iterator[tuple[slice, Array]]:
-        """Ask the kernel for a block, in tiles of rows."""
-        size = max(1, min(_KERNEL_ROWS, _KERNEL_CELLS // (columns.size + 1)))
-        for start in range(0, rows.size, size):
-            tile = slice(start, start + size)
-            values = _numbers("The kernel", self.kernel(self.kept[rows[tile]], self.kept[columns]))
-            if values.shape != (shape := (rows[tile].size, columns.size)):
-                raise ValueError(f"The kernel gave the shape {values.shape} for a block of {shape}")
-            yield tile, np.require(values, float, ["C", "W"])
+    def suits_threads(self, K: int) -> bool:
+        return self.n > _TILE[1]
 
-    def _fetch(self, objects: Array, n_slots: int) -> None:
-        """Cache some objects' rows, as far as the first `n_slots` hold them, in place of others."""
-        self.slots[self.slots >= n_slots] = -1
-        claims = np.zeros(n_slots + 1, np.int8)  # the last is for the slot -1
-        claims[self.slots] = 1
-        claims[self.slots[objects]] = 2
-        free = np.argsort(claims[:-1], kind="stable")[: np.count_nonzero(claims[:-1] < 2)]
-        missing = objects[self.slots[objects] < 0][: free.size]
-        free = free[: missing.size]
-        self.slots[np.isin(self.slots, free, kind="table")] = -1
-        for tile, values in self._computed(missing, np.arange(self.n)):
-            self.cache[free[tile]] = values
-        self.slots[missing] = free
+    def block(self, rows: Array, columns: Array) -> Array:
+        values = _real("The kernel", self.kernel(self.kept[rows], self.kept[columns]))
+        if values.shape != (shape := (rows.size, columns.size)):
+            raise ValueError(f"The kernel gave the shape {values.shape} for a block of {shape}")
+        return np.require(values, np.float32 if values.dtype == np.float32 else float, ["C", "W"])
 
-    def matrix(self, objects: Array) -> Array:
-        """Return some objects' kernel matrix."""
-        matrix = np.empty((objects.size, objects.size))
-        for tile, values in self._computed(objects, objects):
-            matrix[tile] = values
-        return matrix
+    def times(self, objects: Array, C: Array, each: Any) -> Array:
+        """Return C' times some objects' rows. A thread takes a strip of the columns."""
 
-    def _combine(self, objects: Array, C: Array) -> Array:
-        """Return C' times some objects' rows."""
-        total = np.zeros((C.shape[1], self.n))
-        held = self.slots[objects] >= 0
-        _add_rows(self.cache, self.slots[objects[held]], C[held], total)
-        rest = C[~held]
-        for tile, values in self._computed(objects[~held], np.arange(self.n)):
-            _add_rows(values, np.arange(len(values)), rest[tile], total)
-        return total
+        def strip(columns: Array) -> Array:
+            total = np.zeros((C.shape[1], columns.size))
+            for rows in _cuts(objects.size, _TILE[0]):
+                _add_rows(self.block(objects[rows], columns), C[rows], total)
+            return total
 
-    def scores(self, theta: Array) -> tuple[Array, float]:
+        everyone = np.arange(self.n)
+        strips = [everyone[columns] for columns in _cuts(self.n, _TILE[1])]
+        return _numbers("The kernel", np.hstack(list(each(strip, strips))))
+
+    def scores(self, theta: Array, each: Any) -> tuple[Array, float]:
         """Return the K x n scores, and the square of the norm of what theta[1:] stands for."""
         C = theta[1:]
         added, products = C, np.zeros(C.T.shape)
         if self.scored and np.count_nonzero(self.scored[0] != C) < np.count_nonzero(C):
             added, products = C - self.scored[0], self.scored[1]
         objects = np.flatnonzero(added.any(axis=1))
-        self.scored = C, products + self._combine(objects, added[objects])
+        self.scored = C, products + self.times(objects, added[objects], each)
         square = float(np.einsum("ik,ki->", *self.scored))
         return self.scored[1] + (theta[0] - self.means @ C)[:, None], max(0.0, square)
 
-    def squares(self, members: Array) -> Array:
-        """Return the kernel matrix of the objects that each row of `members` marks, end to end.
+    def squares(self, groups: list[Array], each: Any) -> Array:
+        """Return the kernel matrices of some groups of objects, end to end.
 
-        They are centred, and in units of `spread`. float32 halves the time to read them, and its
-        rounding only steers the sweeps: each round starts from exact scores.
+        They are centred, and in units of `spread`. Their rounding to float32 only steers the
+        sweeps, since each round starts from the scores.
         """
-        groups = [np.flatnonzero(marks) for marks in members]
         ends = np.cumsum([group.size**2 for group in groups])
-        spare = (2 * self.buffer.size - ends[-1]) // 2
-        self._fetch(np.flatnonzero(members.any(axis=0)), min(len(self.cache), spare // self.n))
-        squares = self.buffer[spare:].view(np.float32)[: ends[-1]]
-        for group, flat in zip(groups, np.split(squares, ends[:-1]), strict=True):
-            square = flat.reshape(group.size, group.size)
-            target = self.means[group] - self.mean / 2, self.spread, square
-            held = np.flatnonzero(self.slots[group] >= 0)
-            _gather(self.cache, self.slots[group[held]], group, held, *target)
-            missing = np.flatnonzero(self.slots[group] < 0)
-            for tile, values in self._computed(group[missing], group):
-                _gather(values, *map(np.arange, values.shape), missing[tile], *target)
-        return squares
+        offsets = self.means - self.mean / 2
+
+        def fill(band: tuple[Array, Array, Array]) -> None:
+            rows, group, target = band
+            for part in _cuts(group.size, _TILE[1]):
+                values = self.block(rows, group[part])
+                shifts = offsets[rows], offsets[group[part]]
+                _store(values, *shifts, 1 / self.spread, target, part.start)
+
+        bands = [
+            (group[rows], group, flat.reshape(group.size, group.size)[rows])
+            for group, flat in zip(groups, np.split(self.buffer, ends), strict=False)
+            for rows in _cuts(group.size, _TILE[0])
+        ]
+        list(each(fill, bands))
+        return self.buffer
+
+    def whole(self, objects: Array) -> Array:
+        """Return some objects' kernel matrix."""
+        matrix = np.empty((objects.size, objects.size))
+        for rows in _cuts(objects.size, _TILE[0]):
+            matrix[rows] = self.block(objects[rows], objects)
+        return _numbers("The kernel", matrix)
 
     def seems_definite(self) -> bool:
-        sample = np.sort(self.queue[:_CHECKED_OBJECTS])
-        matrix = self.matrix(sample)
+        """Tell whether a sample of the matrix has no negative eigenvalue, once it is centred."""
+        matrix = self.whole(np.sort(self.queue[:_CHECKED_OBJECTS]))
         noise = _KERNEL_NOISE * linalg.norm(matrix) + _TINY
         if abs(matrix - matrix.T).max() > noise:
             raise ValueError("The kernel matrix must be symmetric")
+        matrix -= matrix.mean(axis=0)
+        matrix -= matrix.mean(axis=1, keepdims=True)
         np.fill_diagonal(matrix, matrix.diagonal() + noise)
         return not lapack.dpotrf(matrix.T, overwrite_a=True)[1]
 
-    def factor(self, objects: Array) -> tuple[Array, Array]:
-        """Return features whose inner products are the objects' kernel, to rounding, and pivots.
+    def positive_part(self) -> Arrays:
+        """Return centred features for it, their basis, and the means of the matrix's columns."""
+        if self.n > MAX_INDEFINITE_OBJECTS:
+            raise ValueError(
+                f"The kernel has negative eigenvalues, and then the limit is "
+                f"{MAX_INDEFINITE_OBJECTS:,} objects, not {self.n:,}; choose another kernel"
+            )
+        matrix = self.whole(np.arange(self.n))
+        means = matrix.mean(axis=0)
+        values, vectors = linalg.eigh(matrix, overwrite_a=True, driver="evd")
+        positive = values > _ROUNDING * abs(values).max()
+        if not positive.any():
+            raise ValueError("The kernel matrix has no positive eigenvalue; check the kernel")
+        basis = vectors[:, positive] / np.sqrt(values[positive])
+        return basis * values[positive] - means @ basis, basis, means
 
-        The pivots' features form a lower triangle.
+    def factor(self, objects: Array) -> tuple[Array, int, Array]:
+        """Return features with the objects' kernel, the place of their origin, and their pivots.
+
+        The origin is the most central object. The pivots' features form a lower triangle.
         """
-        matrix = self.matrix(objects)
-        noise = np.finfo(float).eps * math.sqrt(objects.size) * matrix.diagonal().max()
+        matrix = self.whole(objects)
+        origin = int(np.argmin(matrix.diagonal() - 2 * matrix.mean(axis=0)))
+        noise = max(self.rounding, np.spacing(matrix.max())) * math.sqrt(objects.size)
+        matrix -= matrix[origin].copy()
+        matrix -= matrix[:, [origin]]
+        if matrix.max() <= noise:  # LAPACK would take a first pivot all the same
+            matrix[:] = 0
         L, order, rank, _ = lapack.dpstrf(matrix.T, noise, lower=True, overwrite_a=True)
-        return np.tril(L[:, :rank])[np.argsort(order)], order[:rank] - 1
+        return np.tril(L[:, :rank])[np.argsort(order)], origin, order[:rank] - 1
 
     def admit(self, Q: Array, members: Array) -> Array:
-        """Let the working set grow by stages, since most objects will need no row."""
-        waiting = (Q < 1).any(axis=0) & ~members
-        room = max(_FIRST_OBJECTS, int(_GROWTH * np.count_nonzero(members)))
+        """Let the working set grow by stages, since most objects will never need to join it."""
+        waiting = (Q < 1 + _NEAR).any(axis=0, where=Q != 1) & ~members
+        room = max(_FIRST_OBJECTS, _GROWTH * np.count_nonzero(members))
         admitted = members.copy()
         admitted[self.queue[waiting[self.queue]][:room]] = True
         return admitted
 
 
+def _cuts(n: int, most: int) -> list[slice]:
+    return [slice(start, start + most) for start in range(0, n, most)]
+
+
+@_compiled
+def _add_rows(values: Array, C: Array, total: Array) -> None:
+    """Add C' values to `total`. Most entries of C are zero."""
+    for r in range(len(C)):
+        for k in range(len(total)):
+            if C[r, k] != 0:
+                _add(total[k], C[r, k], values[r])
+
+
+@_compiled
+def _store(
+    values: Array, row_shifts: Array, column_shifts: Array, scale: float, band: Array, first: int
+) -> None:
+    """Copy a tile, centred and scaled, to the columns of `band` from `first` on."""
+    for r in range(len(values)):
+        target = band[r, first:]
+        for j in range(values.shape[1]):
+            target[j] = (values[r, j] - row_shifts[r] - column_shifts[j]) * scale
+
+
+class _Squares(NamedTuple):
+    """What a greedy sweep needs besides the duals. Entry e has the score scores[slots[e]] + t."""
+
+    values: Array  # class k's square of the kernel starts at values[firsts[k]]
+    firsts: Array
+    scores: Array  # and its scores at scores[bounds[k]]
+    bounds: Array
+    slots: Array
+    rate: float  # in the unit of the values
+    intercept_rate: float
+
+
 class _KernelAscent(_Ascent):
-    """Ascent on kernel rows. It keeps the working set's scores up to date.
+    """Ascent on a kernel. It keeps the working set's scores up to date.
 
     So looking at an object costs nothing beside settling it, and sweeps are greedy: they settle
     only the objects that are far off. That gains more than momentum does.
@@ -2714,98 +2956,111 @@ class _KernelAscent(_Ascent):
     def __init__(self, loss: _Loss, start: _Point) -> None:
         super().__init__(loss, len(start.Q), loss.rate * loss.data.spread)
         self.anchor = start.theta[0]
+        self.spent = 0.0
 
-    def _theta(self, duals: _Duals, t: Array | float = 0.0) -> Array:
+    def _theta(self, duals: _Duals) -> Array:
         theta = np.zeros((self.worth.size + 1, self.K))
-        theta[0] = t
         theta[1 + duals.owners, duals.classes] = -self.loss.rate * duals.G
         return theta
 
     def square(self, duals: _Duals) -> float:
-        return self.loss.data.scores(self._theta(duals))[1] / self.loss.rate
+        return self.loss.data.scores(self._theta(duals), self.loss.each)[1] / self.loss.rate
 
-    def _members(self, objects: Array) -> tuple[Array, Array]:
-        """Mark the objects in each class's square, and return those that are to be swept.
+    def _turn(self, point: _Point, objects: Array) -> tuple[Array, Array]:
+        """Return the objects to be swept, and a row for each square that marks its members.
 
-        If the squares would not fit in the cache, a random share of the objects takes its turn.
+        If the squares would not fit, those with the largest part in the gap take their turn.
         """
-        duals, room = self.duals, 2 * self.loss.data.buffer.size
+        loss, duals, room = self.loss, self.duals, self.loss.data.buffer.size
         members = np.zeros((self.K, self.worth.size), bool)
         members[duals.classes, duals.owners] = True
-        while True:
-            apart = np.square(members.sum(axis=1)).sum()
-            if min(apart, objects.size**2) <= room:
-                shared = np.max(members, axis=0, keepdims=True)
-                return members if apart < objects.size**2 else shared, objects
-            fitting = int(objects.size * math.sqrt(room / min(apart, objects.size**2)))
-            objects, waiting = np.split(self.shuffle(objects), [fitting])
+        while (cells := min(np.square(members.sum(axis=1)).sum(), objects.size**2)) > room:
+            _, errors = loss.model.errors(point.Q, loss.y, loss.weight)
+            gaps = errors - self.lower_bounds(point)
+            fitting = int(objects.size * math.sqrt(room / cells))
+            objects, waiting = np.split(objects[np.argsort(-gaps[objects])], [fitting])
             members[:, waiting] = False
+        return objects, members if cells < objects.size**2 else members.any(axis=0, keepdims=True)
 
-    def climb(self, point: _Point, pairs: int, wanted: float) -> _Point:
-        loss, rows = self.loss, self.loss.data
-        working_set = self.choose(point, rows.admit(point.Q, self.duals.sizes > 0))
-        members, objects = self._members(working_set)
-        duals = self.duals
-        values = rows.squares(members)
-
-        # Class k's square starts at values[firsts[k]], and its scores at scores[bounds[k]].
+    def _squares(self, members: Array, imbalance: Array) -> _Squares:
+        loss, matrix, duals = self.loss, self.loss.data, self.duals
+        values = matrix.squares([np.flatnonzero(marks) for marks in members], loss.each)
         sizes = members.sum(axis=1)
         firsts = np.resize(np.cumsum(sizes**2) - sizes**2, self.K)
         bounds = np.append(0, np.cumsum(np.resize(sizes, self.K)))
-        members = np.broadcast_to(members, (self.K, rows.n))
+        members = np.broadcast_to(members, (self.K, matrix.n))
         slots = members.cumsum().reshape(members.shape)[duals.classes, duals.owners] - 1
-        imbalance = np.bincount(duals.classes, duals.G, self.K)
-        centring = np.outer(loss.rate * imbalance, rows.means - rows.mean)
-        scores = (rows.scores(self._theta(duals))[0] + centring)[members]
+        centring = np.outer(loss.rate * imbalance, matrix.means - matrix.mean)
+        scores = (matrix.scores(self._theta(duals), loss.each)[0] + centring)[members]
+        rate = loss.rate * matrix.spread
+        return _Squares(values, firsts, scores, bounds, slots, rate, self.intercept_rate)
 
-        rates = loss.rate * rows.spread, self.intercept_rate
-        fixed = loss.weight, *rates, *loss.model.hinge, *duals, values, firsts, bounds, slots
+    def climb(self, point: _Point, pairs: int, wanted: float) -> _Point:
+        loss = self.loss
+        working_set = self.choose(point, loss.data.admit(point.Q, self.duals.sizes > 0))
+        objects, members = self._turn(point, working_set)
+        duals = self.duals
+        imbalance = np.bincount(duals.classes, duals.G, self.K)
+        squares = self._squares(members, imbalance)
+        reaches = _reaches(objects, duals, squares)
+        fixed = reaches, loss.weight, *loss.model.hinge, duals, squares
         t = self.anchor - self.intercept_rate * imbalance
-        enough = max(_FIRST_DROP / 10**self.digits, wanted / _OVERDO)
+        enough = max(_FIRST_DROP, wanted / _OVERDO)
         target = 0.0
+        entries = np.diff(squares.bounds)
         for sweep in range(2 * pairs):
-            self.sweeps += 1
-            order = self.shuffle(objects.size)
-            change = _sweep_greedily(objects, order, *fixed, target, self.worth, scores, t)
+            self.spent += _SWEEP_OVERHEAD + entries @ (_SWEEP_COST * entries + _SCANS_COST)
+            shuffle = self.shuffle(objects.size)
+            change = _sweep_greedily(objects, shuffle, *fixed, target, self.worth, t)
             settled = t
             t, self.anchor = 2 * t - self.anchor, t
             if change <= target:
                 break
             target = enough * change if sweep == 0 else target
         duals.previous[:] = 0  # without momentum, only G says which entries are in use
-        return loss.at(self._theta(duals, settled))._replace(duals=duals)
 
-    def sweep_cost(self) -> float:
-        entries = np.bincount(self.duals.classes)
-        return _SWEEP_COST * float(entries @ entries) + _SCANS_COST * entries.sum()
+        # The most central support vector takes up what the coefficients lack of summing to zero.
+        theta = self._theta(duals)
+        holding = duals.G[duals.starts[objects]] != 0
+        if holding.any():
+            theta[1 + objects[holding][reaches[holding].argmin()]] -= theta.sum(axis=0)
+        theta[0] = settled
+        return loss.at(theta)._replace(duals=duals)
 
-    def newton_sized(self) -> _Loss:
-        objects = self.duals.sizes.nonzero()[0]
-        factor = _Dense(np.broadcast_to(0.0, (objects.size, objects.size + 1)))  # takes no memory
-        factor.spread = self.loss.data.spread
-        return _Loss(factor, self.loss.y, self.loss.weight, self.loss.model)
+    def has_cost_enough(self) -> bool:
+        """Tell whether ascent has cost what Newton's method would on the working set."""
+        objects = np.count_nonzero(self.duals.sizes)
+        margins = int(np.count_nonzero(self.duals.G > 0))
+        factoring = _ITERATION_COST + margins**2 * (_CHOLESKY_COST * margins + objects / 2)
+        newton = _FACTORIZATIONS * factoring + _ITERATIONS * _ITERATION_COST
+        return max(self.loss.data.n, margins) <= _MAX_FACTOR and self.spent > self.hardness * newton
+
+
+@_compiled
+def _reaches(objects: Array, duals: _Duals, squares: _Squares) -> Array:
+    values, firsts, _, bounds, slots, rate, intercept_rate = squares
+    reaches = np.empty(len(objects))
+    for place, i in enumerate(objects):
+        k, slot = duals.classes[duals.starts[i]], slots[duals.starts[i]]
+        diagonal = values[firsts[k] + (slot - bounds[k]) * (bounds[k + 1] - bounds[k] + 1)]
+        reaches[place] = intercept_rate + rate * max(0.0, diagonal)
+    return reaches
 
 
 @_compiled
 def _sweep_greedily(
-    objects: Array, shuffle: Array, weight: Array, rate: float, intercept_rate: float,
-    p: float | None, kappa: float,
-    starts: Array, classes: Array, G: Array, _: Array, depths: Array,
-    values: Array, firsts: Array, bounds: Array, slots: Array,
-    target: float, worth: Array, scores: Array, t: Array,
+    objects: Array, shuffle: Array, reaches: Array, weight: Array, p: float | None, kappa: float,
+    duals: _Duals, squares: _Squares, target: float, worth: Array, t: Array,
 ) -> float:  # fmt: skip
     """Scan the objects and settle those far off, until as many are settled as there are objects.
 
     Stop sooner if they are off by less than `target` in all. Return that total for the first scan.
     """
+    starts, classes, G, _, depths = duals
+    values, firsts, scores, bounds, slots, rate, intercept_rate = squares
     K, width = len(t), kappa + 1
     own_scores, changes = np.empty(K), np.empty(K)
     gives, moves = np.empty(K), np.empty(K)
-    reaches = np.empty(len(objects))
-    for place, i in enumerate(objects):
-        k, slot = classes[starts[i]], slots[starts[i]]
-        diagonal = values[firsts[k] + (slot - bounds[k]) * (bounds[k + 1] - bounds[k] + 1)]
-        reaches[place] = intercept_rate + rate * max(0.0, diagonal)
     order = shuffle.copy()
     threshold = math.inf
     n_settled = 0
@@ -2879,29 +3134,6 @@ def _overshoot(G: Array, depths: Array, changes: Array, weight: float, softness:
     return worth
 
 
-@_compiled
-def _gather(
-    source: Array, rows: Array, columns: Array, places: Array,
-    means: Array, unit: float, square: Array,
-) -> None:  # fmt: skip
-    """Copy a block of `source`, centred and scaled, to some rows of `square`."""
-    for r in range(len(rows)):
-        row, target, mean = source[rows[r]], square[places[r]], means[places[r]]
-        for j in range(len(columns)):
-            target[j] = (row[np.uintp(columns[j])] - means[j] - mean) / unit
-
-
-@_compiled
-def _add_rows(source: Array, rows: Array, C: Array, total: Array) -> None:
-    """Add C' source[rows] to `total`. Most entries of C are zero."""
-    for start in range(0, total.shape[1], _COLUMN_TILE):
-        tile = slice(start, start + _COLUMN_TILE)
-        for r in range(len(rows)):
-            for k in range(len(total)):
-                if C[r, k] != 0:
-                    _add(total[k, tile], C[r, k], source[rows[r], tile])
-
-
 def _newton_on_working_set(
     loss: _Loss, point: _Point, tolerance: float
 ) -> Generator[tuple[_Point, bool], None, bool]:
@@ -2910,155 +3142,48 @@ def _newton_on_working_set(
     A last run leaves out the objects without an error, so that they get no coefficients.
     Return whether the working set has outgrown the method.
     """
-    rows = loss.data
-    members = point.theta[1:].any(axis=1) | rows.admit(point.Q, np.zeros(rows.n, bool))
+    matrix = loss.data
+    members = point.theta[1:].any(axis=1) | matrix.admit(point.Q, np.zeros(matrix.n, bool))
     pruned = False
     while (objects := np.flatnonzero(members)).size <= _MAX_FACTOR:
-        features, pivots = rows.factor(objects)
-        solve = partial(linalg.solve_triangular, features[pivots], lower=True, check_finite=False)
-        landmarks = objects[pivots]
-        centre = features.mean(axis=0)
-        Z = np.ascontiguousarray(np.c_[np.ones(objects.size), features - centre])
-        inner = _Loss(_Dense(Z), loss.y[objects], loss.weight[objects], loss.model)
-        t = point.theta[0] - rows.means @ point.theta[1:]
-        W = (
-            solve(rows.scores(point.theta)[0].T[landmarks] - t)
-            if pivots.size
-            else np.zeros((0, t.size))
-        )
-        done = False
-        for reached, done in _newton(
-            inner, inner.at(np.vstack([t + centre @ W, W])), tolerance / 2
-        ):
-            theta = np.zeros(point.theta.shape)
-            theta[1 + landmarks] = solve(reached.theta[1:], trans="T") if pivots.size else 0
-            theta[0] = reached.theta[0] - centre @ reached.theta[1:] + rows.means @ theta[1:]
-            point = loss.at(theta)
+        start, done = point, False
+        for point, done in _newton_on_factor(loss, objects, start, tolerance / 2):
             if done:
                 break
             yield point, False
-        errors = _errors(point.Q, loss.y, loss.weight, *loss.model.hinge)[2]
+        _, errors = loss.model.errors(point.Q, loss.y, loss.weight)
         complete = errors[~members].sum() <= tolerance * point.value / 2
-        holders = objects[_holders(reached)]
-        finished = complete and (pruned or holders.size in (0, objects.size))
+        holders = members & _holders(point)
+        finished = complete and (pruned or np.count_nonzero(holders) in (0, objects.size))
         yield point, done and finished
         if finished or not done:
             return False
         pruned = pruned or complete
-        members = np.isin(np.arange(rows.n), holders) if complete else rows.admit(point.Q, members)
+        members = holders if complete else matrix.admit(point.Q, members)
     return True
 
 
-# ---- The choice between the two ------------------------------------------------------------------
-#
-# Work is counted in multiplications by BLAS. All else is converted by measurement.
-
-_ITERATION_COST = 1e6  # Python's part of an iteration
-_MARGIN_COST = 60  # the hinge of one margin
-_CHOLESKY_COST = 1 / 5  # times the order cubed
-_SCAN_COST = 4  # per object and pair of classes
-_WOODBURY_COST = 60  # per pair of curved margins, besides their products
-_SWEEP_COST = 4  # reading and writing one number of a row in a sweep, which BLAS does not do
-_FETCH_COST = 20  # fetching that number from memory, out of order
-_MANY_CLASSES = 4  # with fewer, the Hessian's diagonal blocks say too little about it
-_ASCENT_SHARE = 0.3  # of the tolerance, since the intercept's part of its gap is an estimate
-_HANDFUL = 100  # up to this many unknowns, Newton's method starts at once
-_FEW_UNKNOWNS = 400  # and up to this many if the data are `_TALL`
-_TALL, _VERY_TALL = 2, 100  # objects per feature
-_ENTRY_COST = 400  # settling one entry of the working set
-_SCANS_COST = 6000  # looking at it, in all the scans of a greedy sweep
-_SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
-_FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
-_CROWDED = 3  # curved margins per unknown that slow ascent, and smooth the loss for Newton's method
-_SMOOTH_ITERATIONS = 300  # over that number: the iterations that then stand in for factorizations
-_TRIAL_SWEEPS = 500  # after these, the digits that ascent has gained forecast the rest
-_DIGITS = 8  # that it has to gain
-_MAX_FORECAST = 100  # times the sweeps so far
-_SWEEPS = 20  # times the root of the stiffness: the sweeps that ascent then takes
-
-
-class _Costs(NamedTuple):
-    iteration: float
-    whole: float  # `_factor_whole`
-    margins: float  # `_factor_margins`
-    classes: float  # `_factor_classes`
-
-
-def _newton_costs(loss: _Loss, K: int, curved: int, share: float) -> _Costs:
-    """Estimate the costs in Newton's method. A factorization that is ruled out costs infinity."""
-    data, n, M = loss.data, loss.y.size, loss.data.M
-    order = M * (K - 1)
-    whole = margins = classes = math.inf
-    if order <= _MAX_FACTOR:
-        pairs = share * curved * (1 if loss.model.p == 1 else 1 + curved / n / 2)
-        whole = _CHOLESKY_COST * order**3 + _SCAN_COST * K * K * min(share * n, curved)
-        whole += pairs * data.gram_cost
-    if curved <= min(order, _MAX_FACTOR):
-        pair = _CHOLESKY_COST * curved + data.row_cost / 2 + K + _WOODBURY_COST
-        margins = _ITERATION_COST + curved**2 * pair
-        if margins < whole < math.inf and curved * loss.rate * data.spread > _STIFF * loss.softness:
-            margins = math.inf
-    if K >= _MANY_CLASSES and K * M * M <= _MAX_FACTOR**2:
-        classes = (curved + n) * data.gram_cost + K * (_CHOLESKY_COST * M**3 + _ITERATION_COST)
-    solving = 2 * min(order, curved, _MAX_FACTOR) ** 2
-    iteration = _ITERATION_COST + n * K * (2 * data.row_cost + _MARGIN_COST) + solving
-    return _Costs(iteration, whole, margins, classes)
-
-
-def _suits_newton(n: int, m: int, K: int) -> bool:
-    """Tell whether there are so few unknowns that ascent is not worth a try."""
-    unknowns = m * (K - 1)
-    return unknowns <= _HANDFUL or n > m * (_TALL if unknowns <= _FEW_UNKNOWNS else _VERY_TALL)
-
-
-def _should_hand_over(ascent: _Ascent) -> bool:
-    """Tell whether ascent has cost, or is set to cost, more than Newton's method would."""
-    loss, K, G = ascent.newton_sized(), ascent.K, ascent.duals.G
-    if isinstance(ascent, _KernelAscent) and loss.data.n > _MAX_FACTOR:
-        return False
-    unknowns = loss.data.M * (K - 1)
-    margins = int(np.count_nonzero(G > 0))
-    costs = _newton_costs(loss, K, margins, min(1, _SAMPLE * unknowns / (margins + 1)))
-    stiffness = 1 + ascent.stiffness
-    hardness = 1 + math.log10(stiffness) / 2  # Newton's steps shorten as the stiffness grows
-    factoring = _FACTORIZATIONS * min(costs.whole, costs.margins)
-    sweeps = float(ascent.sweeps)
-    if sweeps > _TRIAL_SWEEPS:  # the gap has had time to show its pace
-        sweeps *= min(max(1, _DIGITS / (ascent.digits + _TINY) - 1), _MAX_FORECAST)
-    if margins > _CROWDED * unknowns and loss.data.M <= _MAX_FACTOR:
-        factoring = min(factoring, _SMOOTH_ITERATIONS * costs.iteration * unknowns / margins)
-        sweeps = max(sweeps, _SWEEPS * math.sqrt(stiffness))
-    sweep = _SWEEP_OVERHEAD + ascent.sweep_cost()
-    return sweeps * sweep > hardness * (factoring + _ITERATIONS * costs.iteration)
-
-
-def _auto(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
-    """The fast way to the optimum."""
-    data, K = loss.data, len(start.Q)
-    zero = np.zeros(start.theta.shape)
-    if (loss.y == loss.y[0]).all():  # one class has all the weight, so an intercept makes L zero
-        zero[0] = np.eye(K)[loss.y[0]] - 1 / K
-        yield loss.at(2 * zero), True
-        return
-    if start.theta.any():
-        start = min(start, loss.at(zero), key=lambda point: point.value)
-    has_kernel = isinstance(data, _KernelRows)
-    point = start
-    rounds: _Steps = iter(())
-    if _suits_newton(data.n, len(zero) - 1, K):
-        tolerance = min(tolerance, 9e-9)
-    else:
-        ascent = (_KernelAscent if has_kernel else _FeatureAscent)(loss, start)
-        rounds = _ascend(ascent, start, _ASCENT_SHARE * tolerance)
-        for point, converged in rounds:
-            yield point, converged
-            if not math.isfinite(point.value) or _should_hand_over(ascent):
-                break
-    point = point if math.isfinite(point.value) else start
-    if not has_kernel:
-        yield from _newton(loss, point if point.value < start.value else start, tolerance)
-    elif (yield from _newton_on_working_set(loss, point, tolerance)):
-        yield from rounds
+def _newton_on_factor(loss: _Loss, objects: Array, start: _Point, tolerance: float) -> _Steps:
+    """Run Newton's method on explicit features for some objects, and score all at each step."""
+    matrix = loss.data
+    features, place, pivots = matrix.factor(objects)
+    origin, landmarks = objects[[place]], objects[pivots]
+    solve = partial(blas.dtrsm, 1.0, np.asfortranarray(features[pivots]), lower=True)
+    centre = features.mean(axis=0)
+    inner = _Loss(
+        _with_intercept(features - centre), loss.y[objects], loss.weight[objects], loss.model
+    )
+    scores = matrix.scores(start.theta, loss.each)[0].T
+    W = solve(scores[landmarks] - scores[origin]) if pivots.size else scores[:0]
+    offsets = matrix.block(origin, np.arange(matrix.n)) - matrix.means
+    first = inner.at(np.ascontiguousarray(np.vstack([scores[origin] + centre @ W, W])))
+    for reached, done in _newton(inner, first, tolerance):
+        W = reached.theta[1:]
+        theta = np.zeros(start.theta.shape)
+        theta[1 + landmarks] = solve(W, trans_a=True) if pivots.size else 0
+        theta[1 + origin] = -theta.sum(axis=0)
+        theta[0] = reached.theta[0] - centre @ W - offsets @ theta[1:]
+        yield loss.at(theta), done
 
 
 # ---- Shared with crda_numba.py: input checks -----------------------------------------------------

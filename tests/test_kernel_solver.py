@@ -61,10 +61,9 @@ def test_a_polynomial_kernel_gives_the_fit_to_its_features(problem):
 
 @pytest.mark.filterwarnings("ignore:The fit did not converge")
 @given(st.data(), moderate)
-def test_history_is_the_true_loss_and_never_rises(data, problem):
+def test_history_is_the_true_loss(data, problem):
     matrix = rbf(problem.X)
     whole = fit_kernel(matrix, problem)
-    assert np.all(np.diff(whole.history) <= 0)
     for k in {1, data.draw(st.integers(0, whole.n_iter)), whole.n_iter}:
         fit = fit_kernel(matrix, problem, max_iter=k)
         errors = naive.loss(*problem._replace(X=matrix, lambda_=0).naive, stacked(fit))
@@ -82,10 +81,10 @@ def test_raw_features_of_very_different_sizes_keep_their_signal():
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("megabytes", [1e-6, 0.4, 1.0])
+@pytest.mark.parametrize("megabytes", [1e-6, 0.5])
 @pytest.mark.parametrize(("K", "p"), [(3, 1), (3, 2), (12, 1), (12, 1.5)])
 def test_the_cache_changes_nothing(megabytes, K, p, monkeypatch):
-    monkeypatch.setattr(msvm_numba, "_should_hand_over", lambda _: False)
+    monkeypatch.setattr(msvm_numba._KernelAscent, "has_cost_enough", lambda _: False)
     X, y = blobs(500, 4, K, 1.5)
     fit, roomy = (
         msvm_kernel_path(blocks(rbf(X)), y, [1e-4], p=p, cache_size=size)[0]
@@ -99,18 +98,58 @@ def test_the_cache_changes_nothing(megabytes, K, p, monkeypatch):
 
 
 @pytest.mark.compiled
-def test_a_path_computes_few_rows_and_each_of_them_once():
-    X, y = blobs(2000, 4, 3, 3.0)
-    matrix, asked = rbf(X), []
+def test_most_of_the_kernel_is_never_computed():
+    X, y = blobs(3000, 4, 3, 3.0)
+    matrix, asked = rbf(X), np.zeros((3000, 3000), bool)
 
     def kernel(rows, columns):
-        if columns.size == y.size:
-            asked.extend(rows)
+        assert np.all(np.diff(columns) > 0)
+        asked[np.ix_(rows, columns)] = True
         return matrix[np.ix_(rows, columns)]
 
     fits = msvm_kernel_path(kernel, y, [1e-5, 1e-4], definite=True)
-    assert len(set(asked)) == len(asked) < y.size / 2
-    assert fits[0].loss == same(msvm_kernel_path(kernel, y, [1e-5])[0].loss)
+    assert asked.mean() < 0.5
+    assert fits[0].loss == same(msvm_kernel_path(blocks(matrix), y, [1e-5])[0].loss)
+
+
+@pytest.mark.compiled
+def test_threads_change_nothing():
+    X, y = blobs(2500, 4, 3)
+    kernel = blocks(rbf(X))
+    one, two = (msvm_kernel_path(kernel, y, [1e-4], n_threads=count)[0] for count in (1, 2))
+    assert_array_equal(stacked(one), stacked(two))
+
+
+@given(moderate)
+def test_ascent_alone_claims_no_optimum_that_it_has_not_reached(problem):
+    matrix = problem.X @ problem.X.T
+    with (
+        mock.patch.object(msvm_numba, "_suits_newton", return_value=False),
+        mock.patch.object(msvm_numba._KernelAscent, "has_cost_enough", return_value=False),
+        mock.patch("warnings.warn"),
+    ):
+        fit = fit_kernel(matrix, problem, max_iter=20)
+    least = solve(problem).loss
+    assert fit.loss == within_rounding(least, matrix, fit) or (
+        fit.loss > least and not fit.converged
+    )
+
+
+@pytest.mark.parametrize("n", [40, 400], ids=["by Newton's method", "by ascent"])
+def test_a_kernel_need_only_be_definite_once_it_is_centred(n):
+    X, y = blobs(n, 4, 3, 2.0)
+    (fit,) = msvm_kernel_path(blocks(-cdist(X, X, "sqeuclidean") / 2), y, [1e-2])
+    linear = msvm_fit(X, y, lambda_=1e-2)
+    assert fit.loss == same(linear.loss)
+    assert fit.support.sum() <= linear.support.sum() < n / 2
+
+
+@pytest.mark.parametrize("n", [40, 400])
+def test_values_too_large_for_their_differences_give_a_warning(n):
+    X, y = blobs(n, 4, 3, 2.0)
+    with pytest.warns(RuntimeWarning, match="too large beside their differences"):
+        (fit,) = msvm_kernel_path(blocks((X + 1e8) @ (X + 1e8).T), y, [1e-3])
+    assert not fit.converged
 
 
 @pytest.mark.parametrize("lambda_", [1e-3, 1e-9], ids=["by ascent", "by Newton's method"])

@@ -1,5 +1,7 @@
 """What each MSVM function returns, prints and warns."""
 
+from typing import get_args, get_origin
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -79,9 +81,10 @@ def test_im_doubles_its_steps_from_the_52nd_iteration_and_works_on_wide_data():
     assert_allclose(stacked(fit), V, atol=1e-9)
 
 
-def test_debug_warns_only_of_a_majorizer_that_does_not_touch(monkeypatch):
+@pytest.mark.parametrize("solver", ["auto", "im"])
+def test_debug_warns_only_of_a_majorizer_that_does_not_touch(solver, monkeypatch):
     def run():
-        return msvm.msvmmaj(X, y, *PROBLEM[2:], 1e-3, "quiet", 1, solver="im")
+        return msvm.msvmmaj(X, y, *PROBLEM[2:], 1e-3, "quiet", 1, solver=solver)
 
     run()
     right = msvm.majorization_coefficients
@@ -96,8 +99,8 @@ def test_debug_warns_only_of_a_majorizer_that_does_not_touch(monkeypatch):
 
 @pytest.mark.parametrize("start", [V, 0 * V], ids=["anywhere", "zero"])
 def test_debug_warns_of_a_majorizer_that_is_too_flat(start, monkeypatch):
-    right = msvm._A
-    monkeypatch.setattr(msvm, "_A", lambda *a: (right(*a)[0] / 100, right(*a)[1]))
+    right = msvm._sum_of_a
+    monkeypatch.setattr(msvm, "_sum_of_a", lambda *a: right(*a) / 100)
     with pytest.warns(RuntimeWarning, match="The majorizer") as caught:
         _, oldL = msvm.getUpdate(*PROBLEM.mirrored, None, None, start, 1)
     assert "lies below" in str(caught[-1].message)
@@ -164,3 +167,13 @@ def test_small_helpers():
     assert isinstance(msvm.huber_hinge(0, 1), float)
     assert [np.shape(part) for part in msvm.majorization_coefficients(X, 1.5, 0)] == [X.shape] * 3
     assert len(repr(msvm.msvm_fit(X, y))) < 120
+
+
+@pytest.mark.compiled
+def test_no_compiled_function_returns_arrays_in_a_tuple():
+    """Ctrl-C would become a SystemError there."""
+    loops = [value.py_func for value in vars(msvm).values() if hasattr(value, "py_func")]
+    returned = {loop.__name__: loop.__annotations__["return"] for loop in loops}
+    assert "_sweep" in returned
+    tuples = [get_args(kind) for kind in returned.values() if get_origin(kind) is tuple]
+    assert not [parts for parts in tuples if msvm.Array in parts]

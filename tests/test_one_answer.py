@@ -1,5 +1,7 @@
 """One problem has one answer, and awkward data still get it."""
 
+import warnings
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -76,10 +78,11 @@ def test_rows_that_differ_only_beside_a_huge_feature_are_not_merged():
 
 
 @pytest.mark.compiled
-@pytest.mark.parametrize("seed", range(23))
-def test_features_with_very_heavy_tails(seed):
-    X, y = blobs(360, 8, 6, 2.0, seed)
-    problem = Problem(np.exp(2 * X), y, np.ones(360), 1.0, 0.5, 1e-5)
+@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("shape", [(360, 8, 6), (400, 9, 5)])
+def test_features_with_very_heavy_tails(shape, seed):
+    X, y = blobs(*shape, 2.0, seed)
+    problem = Problem(np.exp(2 * X), y, np.ones(y.size), 1.0, 0.5, 1e-5)
     fit = solve(problem, max_iter=1000)
     assert fit.loss == same(solve(problem._replace(X=problem.X[::-1], y=y[::-1])).loss)
 
@@ -107,3 +110,48 @@ def test_classes_without_weight_leave_the_intercept_in_bounds(seed):
     X, y = blobs(7, 3, 4, seed=seed)
     rho = np.where(y < 2, 10 ** np.random.default_rng(seed).uniform(-3, 3, 7), 0)
     assert abs(solve(Problem(X, y, rho, 2.0, 100.0, 8.0), max_iter=300).t).max() < 1e4
+
+
+def two_classes(m):
+    """Return 300 Gaussian rows whose classes are 4 apart in feature 0. Row 1 is of the high one."""
+    X, y = np.random.default_rng(0).normal(size=(300, m)), np.arange(300) % 2
+    X[:, 0] += 4 * y
+    return X, y
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("fill", [1e8, 1e12, 1e20, 9.97e36])
+@pytest.mark.parametrize("m", [5, 200, 400])
+def test_a_fill_value_on_its_right_side_changes_nothing(m, fill, form):
+    X, y = two_classes(m)
+    least = msvm_fit(X, y, rho=np.arange(300) != 1).loss
+    X[1, 0] = fill
+    assert msvm_fit(form(X), y).loss == same(least)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("m", [5, 200])
+def test_huge_values_that_defeat_the_solver_are_named(m):
+    X, y = two_classes(m)
+    X[1, 3] = -1e20
+    X[:, 3] += 4 * y
+    with pytest.warns(RuntimeWarning, match="column 3 spans 1e\\+20"):
+        assert not msvm_fit(X, y).converged
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("unit", [1e6, 1e9, 1e12])
+@pytest.mark.parametrize("m", [5, 200, 400])
+def test_large_and_nearly_equal_columns_give_the_optimum_or_a_warning(m, unit):
+    X, y = two_classes(m)
+    X[:, 1] *= unit
+    X[:, 0] += X[:, 1]
+    turned = np.c_[(X[:, 0] - X[:, 1]) / np.sqrt(2), (X[:, 0] + X[:, 1]) / np.sqrt(2), X[:, 2:]]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fit = msvm_fit(X, y, max_iter=200)
+    assert fit.converged or (unit > 1e6 and "column 1 spans" in str(caught[0].message))
+    assert not fit.converged or fit.loss == pytest.approx(
+        msvm_fit(turned, y).loss, 1e-15 * unit + 1e-8
+    )

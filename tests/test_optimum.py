@@ -1,4 +1,4 @@
-"""The default solver ends at the optimum, whatever the start and the form of the data."""
+"""Each method ends at the optimum, whatever the start and the form of the data."""
 
 import numpy as np
 import pytest
@@ -9,85 +9,107 @@ from scipy import optimize, sparse
 from msvm_numba import msvm_fit, msvm_path
 from tests import naive
 from tests.memory import peak
-from tests.strategies import Problem, blobs, lambdas, points, problems, same, seeds, solve, stacked
+from tests.methods import ASCENT, AUTO, NEWTON, each_method
+from tests.strategies import Problem, blobs, points, same, seeds, solve, stacked
 
 
 def polished(problem, V):
     """Return the least naive loss that SciPy's BFGS finds from V."""
 
-    def loss(flat):
-        return naive.loss(*problem.naive, flat.reshape(V.shape))
+    def loss_and_slope(flat):
+        at = flat.reshape(V.shape)
+        B = naive.majorizer_terms(*problem.naive[:5], at)[1]
+        slope = 2 * problem.lambda_ * np.vstack([0 * at[0], at[1:]]) - 2 * problem.Z.T @ B
+        return naive.loss(*problem.naive, at), slope.ravel()
 
     with np.errstate(all="ignore"):
-        return optimize.minimize(loss, V.ravel(), options={"maxiter": 5, "gtol": 0}).fun
+        options = {"maxiter": 5, "gtol": 0}
+        return optimize.minimize(loss_and_slope, V.ravel(), jac=True, options=options).fun
 
 
-@given(problems())
-def test_an_independent_optimiser_cannot_lower_the_loss(problem):
-    fit = solve(problem)
+@each_method(auto=AUTO)
+@given(st.data())
+def test_an_independent_optimiser_cannot_lower_the_loss(method, data):
+    problem = data.draw(method.problems)
+    fit = method.solve(problem)
     assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
-    assert polished(problem, stacked(fit)) >= fit.loss * (1 - 1e-8) - 1e-20
+    assert polished(problem, stacked(fit)) == method.same(fit.loss)
 
 
-@given(problems(lambdas=st.floats(0.1, 2), kappas=st.floats(-0.5, 3)))
-def test_both_solvers_meet(problem):
-    """Iterative majorization is slow, so it gets well-conditioned problems."""
-    X = problem.X / (1 + np.abs(problem.X).max())
-    problem = problem._replace(X=X, rho=1 + problem.rho / problem.rho.max())
-    auto, im = solve(problem), solve(problem, solver="im", epsilon=1e-13)
-    assert auto.loss <= im.loss * (1 + 1e-8)
-    assert im.loss <= auto.loss * (1 + 1e-6)
+@each_method()
+@given(st.data())
+def test_the_methods_meet(method, data):
+    problem = data.draw((ASCENT if method is NEWTON else method).problems)
+    other = ASCENT if method is NEWTON else NEWTON
+    assert method.solve(problem).loss == method.same(other.solve(problem).loss)
 
 
-@given(problems(), st.floats(-9, -2))
-def test_converged_means_within_30_epsilon(problem, exponent):
-    least, fit = solve(problem, epsilon=0), solve(problem, epsilon=10**exponent)
+@pytest.mark.parametrize("method", [AUTO, ASCENT], ids=["auto", "ascent"])
+@given(st.data(), st.floats(-9, -2))
+def test_converged_means_within_30_epsilon(method, data, exponent):
+    problem = data.draw(method.problems)
+    least, fit = NEWTON.solve(problem, epsilon=0), method.solve(problem, epsilon=10**exponent)
     assert fit.loss <= least.loss * (1 + 30 * 10**exponent) + 1e-20
 
 
-@given(st.data(), problems(), st.sampled_from([1, 1e6]))
-def test_any_start_gives_the_same_loss(data, problem, distance):
+@each_method(auto=AUTO)
+@given(st.data())
+def test_any_start_gives_the_same_loss(method, data):
+    problem = data.draw(method.problems)
+    distance = 0.1 if method.options else data.draw(st.sampled_from([1, 1e6]))  # "im" only creeps
     seedV = distance * data.draw(points(problem))
-    assert solve(problem, seedV=seedV).loss == same(solve(problem).loss)
+    assert method.solve(problem, seedV=seedV).loss == method.same(method.solve(problem).loss)
 
 
-@given(problems(), st.lists(lambdas, min_size=1, max_size=4))
-def test_a_path_equals_separate_fits(problem, penalties):
-    fits = msvm_path(problem.X, problem.y, penalties, rho=problem.rho, p=problem.p, kappa=0.0)
+@each_method()
+@given(st.data())
+def test_a_path_equals_separate_fits(method, data):
+    problem = data.draw(method.problems)
+    penalties = data.draw(st.lists(method.lambdas, min_size=1, max_size=3))
+    options = {"rho": problem.rho, "p": problem.p, "kappa": problem.kappa} | method.options
+    with method.alone():
+        fits = msvm_path(problem.X, problem.y, penalties, **options)
     for fit, lambda_ in zip(fits, penalties, strict=True):
-        assert fit.loss == same(solve(problem._replace(lambda_=lambda_, kappa=0.0)).loss)
+        assert fit.loss == method.same(solve(problem._replace(lambda_=lambda_)).loss)
 
 
-@given(problems(), seeds)
-def test_shifting_and_rotating_X_change_nothing(problem, seed):
+@each_method()
+@given(st.data(), seeds)
+def test_shifting_and_rotating_X_change_nothing(method, data, seed):
+    problem = data.draw(method.problems)
     rng, m = np.random.default_rng(seed), problem.X.shape[1]
-    moved = problem.X @ np.linalg.qr(rng.normal(size=(m, m)))[0] + 100 * rng.normal(size=m)
-    assert solve(problem._replace(X=moved)).loss == same(solve(problem).loss)
+    moved = problem.X @ np.linalg.qr(rng.normal(size=(m, m)))[0] + 200 * rng.normal(size=m)
+    assert method.solve(problem._replace(X=moved)).loss == method.same(solve(problem).loss)
 
 
-@given(problems(), seeds)
-def test_permuting_rows_and_renaming_classes_change_nothing(problem, seed):
-    rng = np.random.default_rng(seed)
+@each_method()
+@given(st.data(), seeds)
+def test_permuting_rows_and_renaming_classes_change_nothing(method, data, seed):
+    problem, rng = data.draw(method.problems), np.random.default_rng(seed)
     rows, names = rng.permutation(len(problem.y)), rng.permutation(problem.y.max() + 1)
     other = problem._replace(X=problem.X[rows], y=names[problem.y[rows]], rho=problem.rho[rows])
-    assert solve(other).loss == same(solve(problem).loss)
+    assert method.solve(other).loss == method.same(solve(problem).loss)
 
 
-@given(problems(), st.floats(0, 1), seeds)
-def test_sparse_equals_dense(problem, density, seed):
+@each_method()
+@given(st.data(), st.floats(0, 1), seeds)
+def test_sparse_equals_dense(method, data, density, seed):
+    problem = data.draw(method.problems)
     X = problem.X * (np.random.default_rng(seed).random(problem.X.shape) <= density)
-    fit = solve(problem._replace(X=sparse.csr_array(X)))
-    assert fit.loss == same(solve(problem._replace(X=X)).loss)
+    fit = method.solve(problem._replace(X=sparse.csr_array(X)))
+    assert fit.loss == method.same(solve(problem._replace(X=X)).loss)
     assert fit.loss == same(naive.loss(*problem._replace(X=X).naive, stacked(fit)))
 
 
-@given(problems(), seeds)
-def test_repeated_objects_equal_weights(problem, seed):
+@each_method()
+@given(st.data(), seeds)
+def test_repeated_objects_equal_weights(method, data, seed):
+    problem = data.draw(method.problems)
     n = problem.y.size
     rows = np.r_[np.arange(n), np.random.default_rng(seed).integers(n, size=n)]
     repeated = problem._replace(X=problem.X[rows], y=problem.y[rows], rho=problem.rho[rows])
     weighted = problem._replace(rho=problem.rho * np.bincount(rows) / 2)
-    assert solve(repeated).loss == same(solve(weighted).loss)
+    assert method.solve(repeated).loss == method.same(solve(weighted).loss)
 
 
 @pytest.mark.compiled
@@ -208,3 +230,14 @@ def test_sparse_data_on_which_dual_ascent_stalls():
     fit, dense = msvm_fit(sparse.csr_array(X), y, **options), msvm_fit(X, y, **options)
     assert fit.loss == same(dense.loss)
     np.testing.assert_allclose(fit.decision_function(X), dense.decision_function(X), atol=1e-3)
+
+
+@pytest.mark.compiled
+def test_few_sparse_rows_take_no_matrix_of_the_features():
+    rng = np.random.default_rng(0)
+    X = rng.poisson(0.1, size=(60, 9900)).astype(float)
+    X[-1], y = X[0], np.arange(60) % 2
+    least = msvm_fit(X, y, lambda_=1e-5).loss
+    rows = sparse.csr_array(X)
+    assert NEWTON.solve(Problem(rows, y, None, 1.0, 0.5, 1e-5)).loss == same(least)
+    assert peak(lambda: msvm_fit(rows, y, lambda_=1e-5)) < 20e6

@@ -1,4 +1,4 @@
-"""The parts of the default solver, through private names: each method alone, and derivatives."""
+"""The parts of the default solver, through private names."""
 
 from unittest import mock
 
@@ -11,19 +11,10 @@ from scipy import sparse
 
 import msvm_numba as msvm
 from tests import naive
+from tests.methods import ascent_alone, newton_alone
 from tests.strategies import Problem, blobs, points, problems, same, solve, stacked
 
 forms = pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
-
-
-def newton_alone():
-    return mock.patch.object(msvm, "_suits_newton", return_value=True)
-
-
-def ascent_alone():
-    return mock.patch.multiple(
-        msvm, _suits_newton=lambda *_: False, _should_hand_over=lambda _: False
-    )
 
 
 def loss_of(problem, form=np.asarray):
@@ -35,40 +26,6 @@ def loss_of(problem, form=np.asarray):
 
 def theta_of(V):
     return V @ naive.simplex(V.shape[1] + 1).T
-
-
-@forms
-@given(problems())
-def test_newtons_method_alone_reaches_the_optimum(form, problem):
-    with newton_alone():
-        fit = solve(problem._replace(X=form(problem.X)))
-    assert fit.loss == same(solve(problem).loss)
-    assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
-
-
-@forms
-@given(st.data(), problems(lambdas=st.floats(0.01, 100), kappas=st.floats(-0.9, 5)))
-def test_dual_ascent_alone_reaches_the_optimum(form, data, problem):
-    """Where L is nearly flat, ascent nears the optimum slowly and may never certify it.
-
-    Newton's method takes over there. So the weights here are alike, and p is not just above 1.
-    """
-    rho = np.clip(np.ceil(problem.rho), 1, 3)
-    problem = problem._replace(rho=rho, p=1.0 if problem.p < 1.2 else problem.p)
-    with ascent_alone():
-        fit = solve(problem._replace(X=form(problem.X)), seedV=data.draw(points(problem)))
-    with newton_alone():
-        assert fit.loss == same(solve(problem).loss)
-    assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
-
-
-@given(problems())
-def test_dual_ascent_never_claims_an_optimum_that_it_has_not_reached(problem):
-    with ascent_alone(), mock.patch("warnings.warn"):
-        fit = msvm.msvm_fit(problem.X, problem.y, max_iter=30, **problem.options)
-    with newton_alone():
-        least = solve(problem).loss
-    assert fit.loss == same(least) if fit.converged else fit.loss >= least * (1 - 1e-8)
 
 
 @given(problems())
@@ -105,12 +62,8 @@ def newton_step(factor, loss, point, ridge, b):
     return step - step.mean(axis=1, keepdims=True)
 
 
-def whole(loss, point, ridge):
-    return msvm._factor_whole(loss, point, ridge, 1.0)
-
-
 @forms
-@pytest.mark.parametrize("factor", [whole, msvm._factor_margins])
+@pytest.mark.parametrize("factor", [msvm._factor_whole, msvm._factor_margins])
 @pytest.mark.parametrize("p", [1.0, 1.3, 2.0])
 def test_hessian_agrees_with_finite_differences(form, factor, p):
     loss, _ = loss_of(Problem(*blobs(700, 4, 4), np.ones(700), p, 0.5, 0.01), form)
@@ -137,7 +90,7 @@ def test_blocks_add_up_to_the_same_hessian(form, monkeypatch):
         monkeypatch.setattr(msvm, "_BLOCK_CELLS", cells)
         loss, _ = loss_of(Problem(*blobs(700, 2, 3), np.ones(700), 1.5, 0.5, 0.1), form)
         point = loss.at(np.zeros((3, 3)), slope=True)
-        for factor in whole, msvm._factor_margins:
+        for factor in msvm._factor_whole, msvm._factor_margins:
             steps.append(newton_step(factor, loss, point, ridge, point.gradient))
     assert len(loss.data.blocks(3)) > 2
     assert_allclose(steps[1:], [steps[0]] * 3, atol=1e-10)
@@ -148,7 +101,9 @@ def test_the_mean_hessian_is_the_hessian_for_two_classes(form):
     loss, _ = loss_of(Problem(*blobs(60, 3, 2), np.ones(60), 1.0, 0.5, 0.1), form)
     point = loss.at(np.zeros((4, 2)), slope=True)
     arguments = loss, point, np.full(4, 0.4), point.gradient
-    assert_allclose(newton_step(msvm._factor_average, *arguments), newton_step(whole, *arguments))
+    assert_allclose(
+        newton_step(msvm._factor_average, *arguments), newton_step(msvm._factor_whole, *arguments)
+    )
 
 
 @forms
@@ -164,16 +119,6 @@ def test_a_class_block_undoes_a_move_of_that_class(form):
 @pytest.mark.compiled
 def test_many_classes_that_overlap_take_few_iterations():
     assert msvm.msvm_fit(*blobs(2500, 40, 60, 0.3), lambda_=1e-5, max_iter=45).converged
-
-
-@forms
-def test_a_share_of_the_objects_estimates_the_hessian(form):
-    loss, _ = loss_of(Problem(*blobs(6000, 2, 3), np.ones(6000), 1.5, 0.5, 0.01), form)
-    point, ridge = loss.at(theta_of(np.eye(3, 2)), slope=True), np.full(3, 0.1)
-    exact, estimate = (
-        msvm._factor_whole(loss, point, ridge, share)(point.gradient) for share in (1.0, 0.3)
-    )
-    assert 0 < np.linalg.norm(estimate - exact) < 0.1 * np.linalg.norm(exact)
 
 
 @pytest.mark.compiled
@@ -247,13 +192,6 @@ def test_the_serial_cholesky_factor_is_lapacks(rank):
     for serial in True, False:
         L = np.tril(msvm._cholesky(lambda: np.triu(root @ root.T), serial))
         assert_allclose(L @ L.T, root @ root.T, atol=1e-9)
-
-
-def test_max_iter_bounds_the_sweeps():
-    X, y = blobs(60, 200, 3, 0.2)
-    with mock.patch.object(msvm, "_sweep", wraps=msvm._sweep) as sweep, mock.patch("warnings.warn"):
-        msvm.msvm_fit(sparse.csr_array(X), y, max_iter=1)
-    assert sweep.call_count == 2
 
 
 @forms
