@@ -34,6 +34,7 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
 from numbers import Number, Real
+from string import ascii_letters
 from typing import Any, NamedTuple
 
 import numba
@@ -60,33 +61,38 @@ Selector = str | float
 SELECTORS: tuple[Selector, ...] = ("inf", "var", 2, 1)
 _FLOATS = np.float32, np.float64  # the types of data that are read without a copy
 
-# Limits, within which a fit needs less than 16 GB
+# Limits, within which a fit needs less than 16 GB besides X
 MAX_CLASSES = 1_000
-MAX_ENTRIES = 200_000_000  # features x samples, and the held-out scores of a search
+MAX_ENTRIES = 200_000_000  # features x samples, unless backward selection screens them
+MAX_SHORTER_SIDE = 8_000  # the lesser of the two, which is the Gram matrix's size
 MAX_COEFFICIENTS = 10_000_000  # features x classes
-MAX_SHORTER_SIDE = 8_000  # the lesser of features and samples, which is the Gram matrix's size
+MAX_SCORES = 500_000_000  # the held-out scores of a search
 MAX_SAMPLES = 10_000_000
 MAX_NK = 10_000
 MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
 _NAMES_SHOWN = 5  # in one message
 
-# The rules of the search
+# The rules of threshold selection
 _CORE_START = 1 / 20  # R's grid starts at this share of the features
-_HALVE_UNTIL = 256  # backward selection halves the features down to this many,
-_GENTLE_STEP = math.sqrt(2)  # and from there divides their number by this
 _ALIKE_MOST = 2  # alike spreads have a root mean square within this factor of their lower quartile,
 _ALIKE_BEST = 5  # and within this one of the spread of the feature that best separates the classes
+
+# The rules of backward selection
+_HALVE_UNTIL = 256  # the features are halved down to this many, and from there divided by root 2
+_LONGEST = 1024  # neither the default list nor the default screen has more features
+_LARGE = 512  # data with more samples are screened, to at least this many features
+_SAMPLES_PER_FEATURE = 3  # between those two sizes, a screen has a feature for this many samples
+_LEAST_AL = 0.3  # genes that are nearly all zero would drive the estimate of al to 0
+
+# The rules of calibration
 _CALIBRATION_CELLS = 2**16  # samples x classes that are enough to fit a temperature
 _FLATTEST = 1e-3  # the least typical log odds, so that probabilities keep the scores' order
 
 # Tolerances
-_TIE = 1e-12  # numbers this close, relative to their size, differ only by rounding
-_SCORE_TIE = 1e-12  # scores are log odds, which have no unit, and tie when they are this close
-_LEAST_GAIN = 1e-7  # a smaller mean gain per sample may be rounding
+_TIE = 1e-12  # numbers this close (relative to their size, or log odds) differ only by rounding
+_PRECISION = 1e-9  # temperatures are found to this relative error, so a smaller gain is none
 _CANCELLED = 1e-4  # a difference below this share of its terms has lost too many digits
 _UNDERFLOW = 1e-290  # a sum of squares below this has lost digits
-_NEWTON_TOLERANCE = 1e-9  # the relative step at which a temperature is final
-_NEWTON_STEPS = 200
 
 
 # ---- Results ------------------------------------------------------------------------------------
@@ -138,6 +144,8 @@ class CRDA0Result:
     differences : ndarray, (K, G), or None
         For each kept feature, the class means less the overall mean, in standard deviations
         of that feature. None if the model was not made from the training data.
+    means : ndarray, (K,), or None
+        The kept features' overall means. None likewise.
     """
 
     yhat: Array | None = field(repr=False)
@@ -150,6 +158,7 @@ class CRDA0Result:
     classes: Array
     feature_names: Array | None = field(repr=False)
     differences: Array | None = field(default=None, repr=False, kw_only=True)
+    means: Array | None = field(default=None, repr=False, kw_only=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Load a pickle. A field that it lacks takes its default."""
@@ -170,11 +179,11 @@ class CRDA0Result:
         return self.classes[self._map_scores(lambda scores: scores.argmax(axis=1), Xt)]
 
     def predict_proba(self, Xt: ArrayLike) -> Array:
-        """Return the model's own posterior, samples x classes: the softmax of the scores.
+        """Return probabilities, samples x classes, for a population whose shares are `prior`.
 
-        No folds have calibrated it. For calibrated probabilities, use `crda` with one K.
+        `crda` calibrates them on its folds. Without folds they are the model's own posterior.
         """
-        return self._map_scores(_softmax, Xt)
+        return self._map_scores(lambda scores: _softmax(self._log_odds(scores)), Xt)
 
     def summary(self) -> dict[str, Array]:
         """Return the columns of a table with a row per kept feature, best first.
@@ -182,24 +191,47 @@ class CRDA0Result:
         They are "feature" (its name or position), and for each class "difference <class>"
         (see `differences`) and "coefficient <class>". `pandas.DataFrame` takes the dict as it is.
         """
+        columns = {"feature": self._kept_names()}
+        if self.differences is not None:
+            columns |= self._by_class("difference", self.differences)
+        return columns | self._by_class("coefficient", self.B[self.features])
+
+    def scoring_table(self) -> dict[str, Array]:
+        """Return the whole model as columns: "feature", "mean" and each class's "weight <class>".
+
+        The first row, "(intercept)", has the value 1 in every sample. The softmax of a sample's
+        weighted sums is `predict_proba`. "mean" can stand in for a feature that was not measured.
+        """
         kept = self.features
-        columns = {"feature": kept if self.feature_names is None else self.feature_names[kept]}
-        for title, table in ("difference", self.differences), ("coefficient", self.B[kept]):
-            if table is not None:
-                for label, column in zip(self.classes, table.T, strict=True):
-                    columns[f"{title} {label}"] = column
-        return {title: column.copy() for title, column in columns.items()}
+        B, M, muX = self.B[kept], self.M[kept], self.muX[kept]
+        intercepts = _discriminants(-muX[:, None], B, M) + self._prior_scores()
+        means = self.means
+        if means is None:
+            means = muX if self.muX.any() else M @ self.prior
+        names = np.array(["(intercept)", *self._kept_names().tolist()], object)
+        weights = self._by_class("weight", self._log_odds(np.vstack([intercepts, B])))
+        return {"feature": names, "mean": np.append(1, means)} | weights
 
     def locate(self, table: Any, axis: int = 0) -> Array | None:
         """Find the kept features, best first, by name in a table's rows (axis 0) or columns (-1).
 
         Return their positions, or None if the table or the training data has no names.
         """
-        names = None if self.feature_names is None else _names(table, axis)
+        names = None if self.feature_names is None else _feature_names(table, axis)
         return None if names is None else _locate(self.features, self.feature_names, names)
+
+    def _kept_names(self) -> Array:
+        kept = self.features.copy()
+        return kept if self.feature_names is None else self.feature_names[kept]
+
+    def _by_class(self, title: str, table: Array) -> dict[str, Array]:
+        return {f"{title} {label}": table[:, g].copy() for g, label in enumerate(self.classes)}
 
     def _prior_scores(self) -> Array:
         return np.log(self.prior)
+
+    def _log_odds(self, scores: Array) -> Array:
+        return scores
 
     def _map_scores(self, keep: Callable[[Array], Array], Xt: Any) -> Array:
         """Score the samples a batch at a time, and gather what `keep` makes of the scores."""
@@ -210,15 +242,13 @@ class CRDA0Result:
         gathered = np.empty((table.shape[1], *template.shape[1:]), template.dtype)
         for batch in _batches(table.shape[1], self.K + self.classes.size):
             x = table[rows, batch]
-            x = x.toarray() if sparse.issparse(x) else x.astype(float, copy=False)
-            x -= muX
+            x = (x.toarray() if sparse.issparse(x) else x) - muX
             with np.errstate(all="ignore"):
-                scores = _discriminants(x, B, M)
-                scores += self._prior_scores()
+                scores = _discriminants(x.astype(float, copy=False), B, M) + self._prior_scores()
             if not np.isfinite(scores).all():
                 raise ValueError("Xt has values so large that the scores overflow; rescale it")
             best = scores.max(axis=1, keepdims=True)
-            gathered[batch] = keep(np.where(best - scores < _SCORE_TIE, best, scores))
+            gathered[batch] = keep(np.where(best - scores < _TIE, best, scores))
         return gathered
 
     def _with_yhat(self, Xt: Any) -> Any:
@@ -254,6 +284,8 @@ class CRDAResult(CRDA0Result):
         Whether the fit standardised the features.
     temperature : float
         What `predict_proba` divides the scores by. It is 1 without folds.
+    marks : ndarray, (K,), or None
+        For each kept feature, the class whose turn kept it. None if classes took no turns.
     """
 
     q: Selector
@@ -267,18 +299,16 @@ class CRDAResult(CRDA0Result):
     selection: str = field(default="threshold", repr=False)
     scale: bool = False
     temperature: float = field(default=1.0, repr=False)
-
-    def predict_proba(self, Xt: ArrayLike) -> Array:
-        """Return probabilities, samples x classes, calibrated on the held-out samples.
-
-        They are for a population whose class shares are `prior`. If no folds could be fitted
-        (`cverr` is None), they are the model's own posterior.
-        """
-        return self._map_scores(lambda scores: _softmax(scores / self.temperature), Xt)
+    marks: Array | None = field(default=None, repr=False)
 
     def summary(self) -> dict[str, Array]:
-        """Return the columns of `CRDA0Result.summary`, and "share of folds" (`fold_shares`)."""
-        columns = super().summary()
+        """Return the columns of `CRDA0Result.summary`, "marks" and "share of folds".
+
+        Where the classes took no turns, a feature marks the class in which it is highest.
+        """
+        highest = self.classes[self.M[self.features].argmax(axis=1)]
+        marks = highest if self.marks is None else self.marks.copy()
+        columns = {"feature": self._kept_names(), "marks": marks} | super().summary()
         if self.fold_shares is not None:
             columns["share of folds"] = self.fold_shares.copy()
         return columns
@@ -287,10 +317,14 @@ class CRDAResult(CRDA0Result):
         # R adds the prior to the raw scores. Backward selection adds it to the calibrated ones.
         return np.log(self.prior) * (self.temperature if self.selection == "backward" else 1)
 
+    def _log_odds(self, scores: Array) -> Array:
+        return scores / self.temperature
+
 
 def _softmax(scores: Array) -> Array:
-    odds = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return odds / odds.sum(axis=1, keepdims=True)
+    with np.errstate(under="ignore"):
+        odds = np.exp(scores - scores.max(axis=1, keepdims=True))
+        return odds / odds.sum(axis=1, keepdims=True)
 
 
 # ---- Public functions ---------------------------------------------------------------------------
@@ -325,18 +359,18 @@ def crda(
         Samples to classify.
     q : {"cv", "inf", "var"} or float
         The measure of a row's length (see `hard_threshold`). "cv" tries inf, var, 2 and 1.
-        With backward selection it means "var".
+        Backward selection needs none.
     prior : {"uniform", "estimated"}, sequence or mapping
         Class probabilities: equal, the class shares, or positive numbers, in sorted
         class order or keyed by label.
     kgrid : int or sequence of int, optional
-        The numbers of features to try. By default a grid that spans 1 to p.
+        The numbers of features to try. By default 1 to p, or to at most 1,024 for "backward".
     nK : int
         The number of points in R's grid, which is the core of the default grid for "threshold".
     nfolds : int
         The number of stratified folds. n or more gives leave-one-out.
     centerX : bool
-        Subtract each feature's training mean from `X` and from test data.
+        Subtract each feature's training mean from `X` and from test data. "backward" always does.
     folds : array_like, (n,), optional
         A fold id per sample, used in place of `nfolds` and `random_state`.
     random_state : int
@@ -349,51 +383,53 @@ def crda(
         keeps R's way and "backward" standardises.
     selection : {"threshold", "backward"}
         "threshold" is the published method, which ranks the features once. "backward" drops
-        them in steps and solves for B again each time, which gives better short lists.
+        them in steps, in which the classes take turns to keep one, and solves for B again each
+        time. It gives better short lists, and screens large data first, so it takes any size.
 
     Returns
     -------
     CRDAResult
     """
-    names, table, classes, y = _training(X, y, folds=folds)
-    n, p = table.n, table.p
+    names, X, classes, y = _training(X, y, folds=folds)
+    p, n = np.shape(X)
     backward = _is_backward(selection)
-    options = _Options(
-        backward=backward,
-        selectors=_selectors(q, backward),
-        prior=_prior(prior, classes, y),
-        kgrid=None if kgrid is None else _given_grid(kgrid, p),
-        nK=_count("nK", nK, 1, MAX_NK),
-        al=_weight(al),
-        centred=_flag("centerX", centerX),
-    )
+    kgrid = None if kgrid is None else _given_grid(kgrid, p)
+    rules = _Rules(_weight(al), _flag("centerX", centerX))
+    if backward:
+        rules = _Rules(rules.al, True, _LEAST_AL, _screen_size(p, n, kgrid))
+    selectors, nK = _selectors(q, backward), _count("nK", nK, 1, MAX_NK)
+    options = _Options(backward, rules, selectors, _prior(prior, classes, y), kgrid, nK)
     standardise = _scale(scale)
     nfolds = min(_count("nfolds", nfolds, 2), n)
     seed = _count("random_state", random_state, 0)
-    folds = _stratified_folds(y, nfolds, seed) if folds is None else _given_folds(folds, n)
+    folds = _stratified_folds(y, nfolds, seed) if folds is None else _ids("folds", folds, n)
+    _check_search(p, y, options)
 
-    data = _read(table, y)
-    whole = data.whole
-    choice = _search_scales(data, folds, standardise, options)
-    B, ranking, al = _final_model(choice, options)
+    data = _read(_table(X, rules.screen), y)
+    choice = _search_scales(data, _share_out(folds, y) if backward else folds, standardise, options)
+    fit = _fit(choice.data, rules) if choice.fit is None else choice.fit
+    B, ranking, turns = _final_model(fit, choice, backward)
+    kept = ranking[: choice.K]
     result = CRDAResult(
         yhat=None,
-        B=B,
-        M=whole.class_means(options.centred).T,
+        B=(B * choice.data.factors).T,
+        M=data.whole.class_means(rules.centred).T,
         K=choice.K,
         Ind=ranking,
-        muX=whole.centre if options.centred else np.zeros(p),
+        muX=fit.origin,
         prior=options.prior,
         classes=classes,
         feature_names=names,
-        differences=whole.differences(ranking[: choice.K]),
+        differences=data.whole.differences(kept),
+        means=data.whole.centre[kept],
         q=choice.q,
-        regparam=al,
+        regparam=fit.sigma.al,
         kgrid=choice.grid,
-        selectors=options.selectors,
+        selectors=selectors,
         cverr=None,
         selection=selection,
-        scale=choice.data.is_standardised,
+        scale=choice.data is not data,
+        marks=None if turns is None else classes[turns],
     )
     if (found := choice.validation) is not None:
         times_kept = np.bincount(found.kept.ravel(), minlength=p)
@@ -402,7 +438,7 @@ def crda(
             cverr=found.cverr,
             cvse=found.cvse,
             cvpred=classes[found.labels],
-            fold_shares=times_kept[result.features] / len(found.kept),
+            fold_shares=times_kept[kept] / len(found.kept),
             temperature=found.temperature,
         )
     return result._with_yhat(Xt)
@@ -443,9 +479,9 @@ def CRDA0(
     q = _selector(q)
     K = None if K is None else _count("K", K, 1)
     if B is None:
-        names, table, classes, y = _training(X, y)
-        data = _read(table, y)
-        whole, fit = data.whole, _fit(data, al=None, centred=False)
+        names, X, classes, y = _training(X, y)
+        data = _read(_table(X), y)
+        whole, fit = data.whole, _fit(data, _Rules(al=None, centred=False))
         B, M = fit.B.T, fit.M.T
     else:
         whole = None
@@ -455,9 +491,10 @@ def CRDA0(
         M = _matrix("M", M, *B.shape)
     prior = _prior("estimated" if prior is None else prior, classes, y)
     K, ranking = _select(B, K, q, _TIE)
-    differences = None if whole is None else whole.differences(ranking[:K])
-    muX = np.zeros(len(B))
-    model = CRDA0Result(None, B, M, K, ranking, muX, prior, classes, names, differences=differences)
+    model = CRDA0Result(None, B, M, K, ranking, np.zeros(len(B)), prior, classes, names)
+    if whole is not None:
+        kept = model.features
+        model = replace(model, differences=whole.differences(kept), means=whole.centre[kept])
     return model._with_yhat(Xt)
 
 
@@ -477,10 +514,11 @@ def CRDA_coefmat(
     -------
     Coefficients
     """
-    _, table, classes, y = _training(X, y)
+    _, X, classes, y = _training(X, y)
+    table = _table(X)
     al, data = _weight(al), _read(table, y)
     if M is None:
-        fit = _fit(data, al, centred=False)
+        fit = _fit(data, _Rules(al, centred=False))
         return Coefficients(fit.B.T, fit.M.T, fit.sigma.al)
     M = _matrix("M", M, table.p, classes.size)
     al = _regparam(table, centred=True) if al is None else al
@@ -532,7 +570,7 @@ def crda_regparam(X: ArrayLike, centerX: bool = True) -> float:
     float
         In [0, 1).
     """
-    return _regparam(_table(X), _flag("centerX", centerX))
+    return _regparam(_table(_shaped(X)), _flag("centerX", centerX))
 
 
 # ---- The paper's method -------------------------------------------------------------------------
@@ -591,10 +629,21 @@ class _Wide(NamedTuple):
         return _Wide(R @ R.T, R) if features.size > len(R) else _Tall(R.T @ R)
 
 
-class _Fit(NamedTuple):
-    """The paper's classifier for the `classes` that its samples have, less `origin`."""
+class _Rules(NamedTuple):
+    """How to fit. The defaults are the paper's."""
 
-    classes: Array
+    al: float | None
+    centred: bool
+    least_al: float = 0.0  # for its estimate
+    screen: int | None = None  # how many features to fit
+
+
+class _Fit(NamedTuple):
+    """The paper's classifier on some `features`, for the samples less `origin`."""
+
+    classes: Array  # those that its samples have
+    features: Array
+    others: Array  # the features that were screened out, best first
     origin: Array
     scatter: _Tall | _Wide
     sigma: _Sigma
@@ -602,20 +651,23 @@ class _Fit(NamedTuple):
     B: Array
 
 
-def _fit(data: "_Data", al: float | None, centred: bool, rows: Array | None = None) -> _Fit:
+def _fit(data: "_Data", rules: _Rules, rows: Array | None = None) -> _Fit:
     """Fit to some rows of the data, or by default to all."""
-    classes, y, moments = data.part(rows)
-    rows = np.arange(y.size) if rows is None else rows
+    rows, classes, y, moments = data.part(rows)
     if classes.size < 2:
         raise ValueError("its training part has only one class")
-    scatter = data.class_scatter(rows, y, moments.class_means(centred=False))
-    between = moments.means * data.factors * np.sqrt(moments.counts)[:, None]
+    features, others = _screen(moments, data.factors, rules.screen or data.X.p)
+    origin = moments.centre if rules.centred else np.zeros(data.X.p)
+    moments, factors = moments.keep(features), data.factors[features]
+    scatter = data.class_scatter(rows, features, y, moments.class_means(centred=False))
+    between = moments.means * factors * np.sqrt(moments.counts)[:, None]
+    al = rules.al
     if al is None:
-        al = _ell2_weight(y.size, scatter, between, moments.kurtoses)
+        al = max(_ell2_weight(y.size, scatter, between, moments.kurtoses), rules.least_al)
     sigma = _sigma(al, y.size, scatter, between)
-    origin = moments.centre if centred else np.zeros(data.X.p)
-    M = moments.class_means(centred) * data.factors
-    return _Fit(classes, origin, scatter, sigma, M, scatter.coefficients(sigma, M))
+    M = moments.class_means(rules.centred) * factors
+    B = scatter.coefficients(sigma, M)
+    return _Fit(classes, features, others, origin, scatter, sigma, M, B)
 
 
 def _sigma(al: float, n: int, scatter: _Tall | _Wide, means: Array) -> _Sigma:
@@ -707,12 +759,46 @@ def _ranking(values: Array, tie: float = _TIE) -> Array:
 
 
 class _Step(NamedTuple):
-    """The model on the features `kept`, and those features in order, best first."""
+    """The model on the features `kept`; those in order, best first; and whose turn each was."""
 
     kept: Array
     B: Array
     M: Array
     ranking: Array
+    turns: Array
+
+
+def _take_turns(worth: Array, M: Array) -> tuple[Array, Array]:
+    """Let each class in turn take the feature left that is worth most to it, the keenest first.
+
+    Return the features in that order, and the class that took each.
+    """
+    worth = np.where(M == 0, -MAX_MAGNITUDE, worth)  # constant features come last
+    ranking, turns = np.empty((2, M.shape[1]), np.intp)
+    _deal(_ranking(worth), _ranking(worth.max(axis=1)), ranking, turns)
+    return ranking, turns
+
+
+def _screen_size(p: int, n: int, kgrid: Array | None) -> int:
+    """Return how many features backward selection starts from. A bulk study stays whole."""
+    if n <= _LARGE and p * n <= MAX_ENTRIES:
+        return p
+    size = min(max(n // _SAMPLES_PER_FEATURE, _LARGE), _LONGEST)
+    return min(p, size if kgrid is None else max(size, int(kgrid.max())))
+
+
+def _screen(moments: "_Moments", factors: Array, size: int) -> tuple[Array, Array]:
+    """Judge each feature on its own. Return the `size` best, sorted, and the rest, best first.
+
+    Its worth to a class is that of the model without correlations, at an al of 2 / 3.
+    """
+    if size == factors.size:
+        return np.arange(size), np.arange(0)
+    M = moments.means * factors
+    between = moments.counts @ M**2 / moments.counts.sum()
+    within = np.maximum((moments.spreads * factors) ** 2 - between, 0)
+    ranking, _ = _take_turns(M**2 * _reciprocals(within + within.mean() / 2), M)
+    return np.sort(ranking[:size]), ranking[size:]
 
 
 def _ladder(p: int) -> list[int]:
@@ -721,24 +807,21 @@ def _ladder(p: int) -> list[int]:
     while sizes[-1] > _HALVE_UNTIL:
         sizes.append(max(sizes[-1] // 2, _HALVE_UNTIL))
     while sizes[-1] > 1:
-        sizes.append(round(sizes[-1] / _GENTLE_STEP))
+        sizes.append(round(sizes[-1] / math.sqrt(2)))
     return sizes
 
 
-def _backward_steps(fit: "_Fit", grid: Array, q: Selector) -> Iterator[_Step]:
+def _backward_steps(fit: _Fit, grid: Array) -> Iterator[_Step]:
     """Drop features in steps, down to the least K of the grid. Each solves a block of one Sigma.
 
-    A feature's part in the distance between the classes is its coefficients times its class
-    means. So its rank goes by the product of their lengths, in which its unit cancels.
+    A feature's worth to a class is its coefficient times its centred class mean. That is its
+    part in the class's squared distance from the centre, and has no unit.
     """
-    B, M, scatter = fit.B, fit.M, fit.scatter
-    p = B.shape[1]
-    separations = _lengths(M, q)
-    sizes = sorted(size for size in {*_ladder(p), *grid.tolist()} if size >= grid[0])
-    kept = np.arange(p)
+    kept, B, M, scatter = fit.features, fit.B, fit.M, fit.scatter
+    sizes = sorted(size for size in {*_ladder(kept.size), *grid.tolist()} if size >= grid[0])
     while True:
-        order = _ranking(_lengths(B, q) * separations[kept])
-        yield _Step(kept, B, M, kept[order])
+        order, turns = _take_turns(B * M, M)
+        yield _Step(kept, B, M, kept[order], turns)
         sizes.pop()
         if not sizes:
             return
@@ -758,12 +841,11 @@ class _Options(NamedTuple):
     """The checked arguments of `crda` that a search needs."""
 
     backward: bool
+    rules: _Rules
     selectors: tuple[Selector, ...]
     prior: Array
     kgrid: Array | None
     nK: int
-    al: float | None
-    centred: bool
 
 
 class _Validation(NamedTuple):
@@ -783,7 +865,7 @@ class _Choice(NamedTuple):
     """The outcome of the search at one scale."""
 
     data: "_Data"
-    whole: _Fit
+    fit: _Fit | None  # to all samples, if the search needed it
     grid: Array
     K: int
     q: Selector
@@ -829,7 +911,7 @@ def _spreads_are_alike(whole: "_Moments") -> bool:
 
 def _is_clear(gains: Array) -> bool:
     """Tell whether the samples' mean gain is more than its standard error."""
-    if gains.size < 2 or not gains.mean() > _LEAST_GAIN:
+    if gains.size < 2 or not gains.mean() > _PRECISION:
         return False
     standard_error = gains.std(ddof=1) / math.sqrt(gains.size)
     return bool(gains.mean() * (1 - _TIE) > standard_error)
@@ -837,46 +919,43 @@ def _is_clear(gains: Array) -> bool:
 
 def _search(data: "_Data", folds: Array, options: _Options) -> _Choice:
     """Choose a cell by cross-validation. A single cell can do without it."""
-    whole = _fit(data, options.al, options.centred)
-    if options.kgrid is not None:
-        core, grid = options.kgrid, np.unique(options.kgrid)
-    elif options.backward:
-        core = grid = np.unique(_ladder(data.X.p))
+    fit = None
+    if options.kgrid is not None or options.backward:
+        core = _listed_grid(options)
+        grid = np.unique(core)
     else:
-        core, grid = _default_grid(whole.B, options)
+        fit = _fit(data, options.rules)
+        core, grid = _default_grid(fit.B, options)
     try:
         if options.backward:
             found = _validate_backward(data, folds, grid, options)
         else:
             found = _validate_threshold(data, folds, grid, core, options)
     except _UnfitFoldError:
+        fit = _fit(data, options.rules)  # if this fails too, its cause is the one to tell
         if grid.size * len(options.selectors) > 1:
             raise
-        return _Choice(data, whole, grid, int(grid[0]), options.selectors[0], None)
-    K, q = int(grid[found.row]), options.selectors[found.column]
-    return _Choice(data, whole, grid, K, q, found)
+        return _Choice(data, fit, grid, int(grid[0]), options.selectors[0], None)
+    return _Choice(data, fit, grid, int(grid[found.row]), options.selectors[found.column], found)
 
 
-def _final_model(choice: _Choice, options: _Options) -> tuple[Array, Array, float]:
-    """Return B, features x classes and in the units of X; all features, best first; and al."""
-    whole = choice.whole
-    if options.backward:
-        ranking = np.empty(whole.B.shape[1], np.intp)
-        for step in _backward_steps(whole, choice.grid[choice.grid >= choice.K], choice.q):
-            ranking[: step.kept.size] = step.ranking
-        B = np.zeros_like(whole.B)
-        B[:, step.kept] = step.B
-    else:
-        B = whole.B
-        ranking = _ranking(_lengths(B, choice.q))
-    return (B * choice.data.factors).T, ranking, whole.sigma.al
+def _final_model(fit: _Fit, choice: _Choice, backward: bool) -> tuple[Array, Array, Array | None]:
+    """Return B; all features, best first; and the class whose turn kept each of the first K."""
+    if not backward:
+        return fit.B, _ranking(_lengths(fit.B, choice.q)), None
+    ranking = np.append(fit.features, fit.others)
+    for step in _backward_steps(fit, choice.grid[choice.grid >= choice.K]):
+        ranking[: step.kept.size] = step.ranking
+    B = np.zeros((fit.classes.size, ranking.size))
+    B[:, step.kept] = step.B
+    return B, ranking, step.turns if len(B) > 2 else None  # two classes rank all features alike
 
 
 def _fit_folds(data: "_Data", folds: Array, options: _Options) -> Iterator[tuple[Array, _Fit]]:
     """Yield each fold's samples, and the fit to the others."""
     for fold in range(folds.max() + 1):
         try:
-            fit = _fit(data, options.al, options.centred, np.flatnonzero(folds != fold))
+            fit = _fit(data, options.rules, np.flatnonzero(folds != fold))
         except ValueError as error:
             raise _UnfitFoldError(
                 f"A cross-validation fold cannot be fitted ({error}). To fit without folds, "
@@ -892,6 +971,29 @@ def _stratified_folds(y: Array, count: int, seed: int) -> Array:
     folds = np.empty_like(y)
     folds[shuffled[by_class]] = np.arange(y.size) % count
     return folds
+
+
+def _share_out(folds: Array, y: Array) -> Array:
+    """Deal out to all folds each class that lies in a single one, such as that of one donor.
+
+    Or else no fold would test that class, and K would be chosen without regard to it. Two other
+    classes must span folds, so that some contrast is tested as the folds were meant to.
+    """
+    count = folds.max() + 1
+    spans = np.bincount(np.unique(y * count + folds) // count)
+    if np.count_nonzero(spans > 1) < 2:
+        return folds
+    folds = folds.copy()
+    for g in np.flatnonzero(spans == 1):
+        folds[y == g] += np.arange(np.count_nonzero(y == g))
+    return folds % count
+
+
+def _listed_grid(options: _Options) -> Array:
+    """Return the values of K that were given, or else those of backward selection."""
+    if options.kgrid is not None:
+        return options.kgrid
+    return np.array([K for K in _ladder(options.rules.screen or 1) if K <= _LONGEST])
 
 
 def _default_grid(B: Array, options: _Options) -> tuple[Array, Array]:
@@ -913,7 +1015,6 @@ def _validate_threshold(
     slots = np.full(y.size, -1)
     slots[sampled] = np.arange(sampled.size)
     cells = grid.size, len(options.selectors)
-    _check_scores(cells, y.size + sampled.size * G)
     labels = np.empty((*cells, y.size), np.int16)
     scores = np.full((*cells, sampled.size, G), -np.inf)
     rankings = []
@@ -921,14 +1022,14 @@ def _validate_threshold(
         ranking = _ranking(np.array([_lengths(fit.B, q) for q in options.selectors]))
         rankings.append(ranking.astype(np.uint32))
         model = fit.B, fit.M, np.log(options.prior[fit.classes]), fit.classes
-        for rows, x in data.held_out(held, np.arange(data.X.p), fit.origin):
+        for rows, x in data.held_out(held, fit.features, fit.origin):
             _score_cells(x, rows, slots, model, ranking, grid, labels, scores)
 
     wrong = labels != y.astype(labels.dtype)
     cverr, cvse = _error_rates(wrong, folds)
     row, column = _choose(cverr, wrong, folds, grid.searchsorted(core))
     chosen = scores[row, column][None]
-    temperatures, losses = _calibrate(chosen, np.zeros(G), y[sampled], options.prior)
+    temperatures, losses = _calibrate(chosen, y[sampled], options.prior)
     kept = np.array([ranking[column, : grid[row]] for ranking in rankings], np.intp)
     predicted = labels[row, column].copy()
     return _Validation(row, column, cverr, cvse, predicted, kept, temperatures.item(), losses[0])
@@ -960,11 +1061,10 @@ def _first_best(cverr: Array, rows: list[int]) -> tuple[int, int]:
 def _validate_backward(data: "_Data", folds: Array, grid: Array, options: _Options) -> _Validation:
     """Score every step on every fold, calibrate each K, and choose by the log loss."""
     y, G = data.y, options.prior.size
-    _check_scores((grid.size, 1), y.size * G)
     scores = np.full((grid.size, y.size, G), -np.inf)
     lists = []
     for held, fit in _fit_folds(data, folds, options):
-        steps = [s for s in _backward_steps(fit, grid, options.selectors[0]) if s.kept.size in grid]
+        steps = [step for step in _backward_steps(fit, grid) if step.kept.size in grid]
         lists.append([step.kept for step in reversed(steps)])
         for rows, x in data.held_out(held, steps[0].kept, fit.origin):
             for table, step in zip(scores, reversed(steps), strict=True):
@@ -973,8 +1073,7 @@ def _validate_backward(data: "_Data", folds: Array, grid: Array, options: _Optio
 
     sampled = _calibration_samples(y, folds)
     log_prior = np.log(options.prior)
-    sampled_scores = scores.take(sampled, axis=1)
-    temperatures, losses = _calibrate(sampled_scores, log_prior, y[sampled], options.prior)
+    temperatures, losses = _calibrate(scores.take(sampled, axis=1), y[sampled], np.bincount(y))
     labels = np.empty((grid.size, y.size), np.int16)
     for table, temperature, found in zip(scores, temperatures, labels, strict=True):
         _first_of_the_best(np.ascontiguousarray((table + temperature * log_prior).T), found)
@@ -1009,11 +1108,11 @@ def _calibration_samples(y: Array, folds: Array) -> Array:
     return np.sort(np.concatenate(shares))
 
 
-def _calibrate(scores: Array, offsets: Array, y: Array, prior: Array) -> tuple[Array, Array]:
+def _calibrate(scores: Array, y: Array, shares: Array) -> tuple[Array, Array]:
     """Fit a temperature T to each cell of the held-out `scores`, cells x samples x classes.
 
-    The probabilities are ``softmax(scores / T + offsets)``. Also return the log losses, cells x
-    samples, weighted to a mean weight of 1 so that each class counts as much as its prior.
+    The probabilities are ``softmax(scores / T)``. Also return the log losses, cells x samples,
+    weighted to a mean weight of 1 so that the classes count in proportion to their `shares`.
     A class that a training part lacks has scores of -inf there, and its samples are left out.
     """
     usable = scores[0, np.arange(y.size), y] > -np.inf
@@ -1022,12 +1121,12 @@ def _calibrate(scores: Array, offsets: Array, y: Array, prior: Array) -> tuple[A
     losses = np.zeros((len(scores), y.size))
     if not y.size:
         return temperatures, losses
-    weights = prior[y] / np.bincount(y)[y]
+    weights = shares[y] / np.bincount(y)[y]
     weights *= y.size / weights.sum()
     # n samples without an error leave this chance of one (Jeffreys' prior), which keeps T above 0.
     doubt = 0.5 / (y.size + 1)
     for cell, table in enumerate(scores):
-        temperatures[cell] = 1 / _sharpness(table, offsets, y, weights, doubt, losses[cell])
+        temperatures[cell] = 1 / _sharpness(table, y, weights, doubt, losses[cell])
     return temperatures, losses
 
 
@@ -1059,6 +1158,9 @@ class _Moments(NamedTuple):
 
     def class_means(self, centred: bool) -> Array:
         return self.means if centred else self.means + self.centre
+
+    def keep(self, features: Array) -> "_Moments":
+        return _Moments(self.counts, *(moment.take(features, axis=-1) for moment in self[1:]))
 
     def differences(self, features: Array) -> Array:
         """Return the centred class means in standard deviations, features x classes."""
@@ -1120,24 +1222,23 @@ class _Data:
     y: Array
     whole: _Moments  # of all samples, in the units of X
     factors: Array
-    is_standardised: bool = False
 
     def standardised(self) -> "_Data":
         """Divide by the spreads. They owe nothing to the labels, so all folds can share them."""
-        return replace(self, factors=_reciprocals(self.whole.spreads), is_standardised=True)
+        return replace(self, factors=_reciprocals(self.whole.spreads))
 
-    def part(self, rows: Array | None) -> tuple[Array, Array, _Moments]:
-        """Return the classes that some rows have, their positions among those, and the moments."""
+    def part(self, rows: Array | None) -> tuple[Array, Array, Array, _Moments]:
+        """Return the rows, the classes they have, their labels among those, and their moments."""
         if rows is None:
-            return np.arange(self.whole.counts.size), self.y, self.whole
+            return np.arange(self.X.n), np.arange(self.whole.counts.size), self.y, self.whole
         is_present = np.bincount(self.y[rows]) > 0
         y = (is_present.cumsum() - 1)[self.y[rows]]
-        return np.flatnonzero(is_present), y, _moments(self.X, rows, y)
+        return rows, np.flatnonzero(is_present), y, _moments(self.X, rows, y)
 
     def held_out(self, held: Array, features: Array, origin: Array) -> Iterator[tuple[Array, ...]]:
         """Yield batches of the rows `held`, each with its data less `origin`, features x rows."""
         centre, factors = origin[None, features], self.factors[features]
-        for batch in _batches(held.size, _MIN_BATCH * features.size):
+        for batch in _batches(held.size, features.size + self.whole.counts.size):
             rows = held[batch]
             x = _block(self.X, rows, features, np.zeros_like(rows), centre, factors)
             yield rows, np.ascontiguousarray(x.T)
@@ -1154,13 +1255,12 @@ class _Data:
             gram += R.T @ R
         return _Tall(gram)
 
-    def class_scatter(self, rows: Array, y: Array, means: Array) -> _Tall | _Wide:
-        """Return the scatter of all features about their class `means` in these rows.
+    def class_scatter(self, rows: Array, features: Array, y: Array, means: Array) -> _Tall | _Wide:
+        """Return the scatter about the class `means` of these rows.
 
-        On wide data, R R' is a block of that of all samples, centred by class on both sides.
+        With all features of wide data, R R' is a block of `gram`, centred by class on both sides.
         """
-        features = np.arange(self.X.p)
-        if self.X.p > self.X.n:
+        if features.size == self.X.p > self.X.n:
             shared = self.gram.take(rows, axis=0).take(rows, axis=1)
             averages = np.eye(len(means))[y] / np.bincount(y)
             gram = shared - (averages.T @ shared)[y]
@@ -1311,6 +1411,19 @@ def _mend_ties(values: Array, tie: float, orders: Array) -> None:
 
 
 @_compiled
+def _deal(wishes: Array, classes: Array, ranking: Array, turns: Array) -> None:
+    """Fill the results of `_take_turns`, given each class's order of the features."""
+    is_taken = np.zeros(len(ranking), np.bool_)
+    places = np.zeros(len(classes), np.intp)
+    for k in range(len(ranking)):
+        g = classes[k % len(classes)]
+        while is_taken[wishes[g, places[g]]]:
+            places[g] += 1
+        ranking[k], turns[k] = wishes[g, places[g]], g
+        is_taken[ranking[k]] = True
+
+
+@_compiled
 def _score_cells(
     x: Array,
     rows: Array,
@@ -1360,13 +1473,11 @@ def _first_of_the_best(scores: Array, labels: Array) -> None:
             top[i] = max(top[i], scores[g, i])
     for g in range(G - 1, -1, -1):
         for i in range(n):
-            labels[i] = g if top[i] - scores[g, i] < _SCORE_TIE else labels[i]
+            labels[i] = g if top[i] - scores[g, i] < _TIE else labels[i]
 
 
 @_compiled
-def _sharpness(
-    scores: Array, offsets: Array, y: Array, weights: Array, doubt: float, losses: Array
-) -> float:
+def _sharpness(scores: Array, y: Array, weights: Array, doubt: float, losses: Array) -> float:
     """Return the 1 / T of `_calibrate`, and fill in the `losses` there.
 
     It minimises the log loss against targets that give `doubt` to the wrong classes. That is
@@ -1382,31 +1493,30 @@ def _sharpness(
                 leads += scores[i, g] - scores[i, y[i]]
                 typical_lead += abs(scores[i, g] - scores[i, y[i]]) / (n * G)
         target_lead += weights[i] * doubt * leads / rivals
-    if typical_lead < _SCORE_TIE:  # all classes tie, at any temperature
-        _log_losses(scores, offsets, y, weights, 1.0, losses)
+    if typical_lead < _TIE:  # all classes tie, at any temperature
+        _log_losses(scores, y, weights, 1.0, losses)
         return 1.0
     beta = _FLATTEST / typical_lead
     low, high = beta, np.inf
-    for _ in range(_NEWTON_STEPS):
-        expected_lead, curvature = _log_losses(scores, offsets, y, weights, beta, losses)
+    while True:
+        expected_lead, curvature = _log_losses(scores, y, weights, beta, losses)
         slope = expected_lead - target_lead
         if slope > 0:
             high = beta
         else:
             low = beta
         step = -slope / curvature if curvature > 0 else np.inf
-        if min(high - low, abs(step)) <= _NEWTON_TOLERANCE * beta:
-            break
+        if not min(high - low, abs(step)) > _PRECISION * beta:
+            return beta
         if low < beta + step < high:
             beta += step
         else:
             beta = 2 * low if high == np.inf else math.sqrt(low * high)
-    return beta
 
 
 @_compiled
 def _log_losses(
-    scores: Array, offsets: Array, y: Array, weights: Array, beta: float, losses: Array
+    scores: Array, y: Array, weights: Array, beta: float, losses: Array
 ) -> tuple[float, float]:
     """Fill in the weighted log losses, and return their sum's first two derivatives in beta."""
     n, G = scores.shape
@@ -1414,16 +1524,16 @@ def _log_losses(
     for i in range(n):
         own, top = scores[i, y[i]], -np.inf
         for g in range(G):
-            top = max(top, beta * (scores[i, g] - own) + offsets[g])
+            top = max(top, beta * (scores[i, g] - own))
         total, leads, squares = 0.0, 0.0, 0.0
         for g in range(G):
             lead = scores[i, g] - own
-            odds = math.exp(beta * lead + offsets[g] - top)
+            odds = math.exp(beta * lead - top)
             if odds > 0:
                 total += odds
                 leads += odds * lead
                 squares += odds * lead * lead
-        losses[i] = weights[i] * (top + math.log(total) - offsets[y[i]])
+        losses[i] = weights[i] * (top + math.log(total))
         slope += weights[i] * leads / total
         curvature += weights[i] * (squares / total - (leads / total) ** 2)
     return slope, curvature
@@ -1669,13 +1779,14 @@ def _given_grid(kgrid: Any, p: int) -> Array:
     return grid.clip(1, p).astype(int)
 
 
-def _given_folds(folds: Any, n: int) -> Array:
-    folds = _flat("folds", _array("folds", folds), n)
-    ids = folds if folds.dtype.kind in "OUS" else _numbers("folds", folds)
-    ids, folds = np.unique(ids, return_inverse=True)
-    if ids.size < 2:
-        raise ValueError("folds must hold at least two different fold ids")
-    return folds
+def _ids(name: str, ids: Any, n: int) -> Array:
+    """Number the samples' folds or groups from 0 up."""
+    ids = _flat(name, _array(name, ids), n)
+    ids = ids if ids.dtype.kind in "OUS" else _numbers(name, ids)
+    different, numbers = np.unique(ids, return_inverse=True)
+    if different.size < 2:
+        raise ValueError(f"{name} must hold at least two different {name}")
+    return numbers
 
 
 def _check_limit(what: str, size: int, limit: int, remedy: str) -> None:
@@ -1683,9 +1794,17 @@ def _check_limit(what: str, size: int, limit: int, remedy: str) -> None:
         raise ValueError(f"{what} is {size:,}, but the limit is {limit:,}; {remedy}")
 
 
-def _check_scores(cells: tuple[int, int], per_cell: int) -> None:
+def _check_search(p: int, y: Array, options: _Options) -> None:
+    """Refuse a search whose held-out scores would not fit in memory."""
+    G = options.prior.size
+    if options.kgrid is not None or options.backward:
+        rows = np.unique(_listed_grid(options)).size
+    else:
+        rows = min(p, options.nK + p.bit_length() + 1)
+    sampled = min(y.size, max(G, _CALIBRATION_CELLS // G))
+    size = rows * (y.size * G if options.backward else y.size + sampled * G)
     remedy = "try fewer values of K or fewer samples, or selection='threshold' with one q"
-    _check_limit("The number of held-out scores", math.prod(cells) * per_cell, MAX_ENTRIES, remedy)
+    _check_limit("The number of held-out scores", size * len(options.selectors), MAX_SCORES, remedy)
 
 
 def _sparse(name: str, X: Any) -> Any:
@@ -1701,19 +1820,25 @@ def _sparse(name: str, X: Any) -> Any:
     return X
 
 
-def _table(X: Any) -> _Table:
-    """Convert training data, features x samples, if they are within the limits."""
-    if not hasattr(X, "shape"):
-        X = _real("X", X)
+def _shaped(X: Any) -> Any:
+    """Check that X is a matrix. If it has a shape, leave it unread until the limits are checked."""
+    X = X if hasattr(X, "shape") else _real("X", X)
     if len(X.shape) != 2 or 0 in X.shape:
         raise ValueError(
             f"X must be 2-D, features x samples, and not empty, but has shape {X.shape}"
         )
+    _check_limit("X's number of samples", X.shape[1], MAX_SAMPLES, "fit to a part of them")
+    return X
+
+
+def _table(X: Any, screen: int | None = None) -> _Table:
+    """Convert training data, features x samples, if a fit to `screen` of the features can run."""
     p, n = X.shape
-    remedy = "keep fewer features, such as those that vary most, or fewer samples"
-    _check_limit("X's number of features x samples", p * n, MAX_ENTRIES, remedy)
-    _check_limit("The shorter side of X", min(p, n), MAX_SHORTER_SIDE, remedy)
-    _check_limit("X's number of samples", n, MAX_SAMPLES, "fit to a part of them")
+    fitted = screen or p
+    remedy = "use a smaller K" if screen else "keep fewer, or use crda with selection='backward'"
+    if screen is None or screen > n:  # a screened scatter is added up in batches
+        _check_limit("The number of features x samples", fitted * n, MAX_ENTRIES, remedy)
+    _check_limit("The shorter side of the data to fit", min(fitted, n), MAX_SHORTER_SIDE, remedy)
     if sparse.issparse(X):
         X = _sparse("X", X)
         return _Table(X.data, X.indptr, X.indices, n, p)
@@ -1722,19 +1847,26 @@ def _table(X: Any) -> _Table:
     return _Table(values, np.arange(n + 1) * p, None, n, p)
 
 
-def _training(X: Any, y: Any, **per_sample: Any) -> tuple[Array | None, _Table, Array, Array]:
-    """Return the feature names, X, the classes and the labels' positions among them."""
+def _training(X: Any, y: Any, **per_sample: Any) -> tuple[Array | None, Any, Array, Array]:
+    """Return the feature names, X with a shape, the classes and each label's place among them."""
     _check_order("X", X, axis=-1, y=y, **per_sample)
-    table = _table(X)
+    names, X = _names(X, axis=0), _shaped(X)
     classes, y = _labels(y)
-    if table.n != y.size:
+    if X.shape[1] != y.size:
         raise ValueError(
-            f"X has shape {table.p, table.n} and y has shape {y.shape}; X must be features x "
-            "samples, with a column per label (pass X.T if it is the other way round)"
+            f"X has shape {X.shape} and y has shape {y.shape}; X must be features x samples, "
+            "with a column per label (pass X.T if it is the other way round)"
         )
-    size = table.p * classes.size
+    size = X.shape[0] * classes.size
     _check_limit("X's number of features x classes", size, MAX_COEFFICIENTS, "keep fewer features")
-    return _names(X, axis=0), table, classes, y
+    return names, X, classes, y
+
+
+def _feature_names(table: Any, axis: int) -> Array | None:
+    """Return the names along an axis. Those of an AnnData's columns are its `var_names`."""
+    if axis and hasattr(type(table), "var_names"):
+        return np.array(table.var_names, object)
+    return _names(table, axis)
 
 
 def _test_table(Xt: Any, model: CRDA0Result) -> tuple[Any, Array]:
@@ -1743,7 +1875,7 @@ def _test_table(Xt: Any, model: CRDA0Result) -> tuple[Any, Array]:
     if positions is None:
         rows, p = model.features, len(model.B)
     else:
-        Xt = Xt.iloc[positions]  # before any check, since the other rows are not needed
+        Xt = getattr(Xt, "iloc", Xt)[positions]  # before any check: other rows are not needed
         rows, p = np.arange(model.K), model.K
     if not sparse.issparse(Xt):
         Xt = _numbers("Xt", Xt)
@@ -1763,19 +1895,23 @@ def _locate(features: Array, trained: Any, given: Array) -> Array:
     if ours == theirs:
         return features
     turn = "(or transpose it, if it is the other way round)"
-    only_counts = all(name == str(position) for position, name in enumerate(theirs))
-    if only_counts and len(theirs) not in (len(ours), features.size):
-        raise ValueError(
-            f"The test table has {len(theirs)} features that are only numbered, but the model has "
-            f"{len(ours)}; pass them all, or name them {turn}"
-        )
     wanted = [ours[j] for j in features]
+    # Numbers that count up may be no names at all, or be off by a label column that was dropped.
+    is_shifted = len(theirs) == len(ours) and _count_up(ours) and _count_up(theirs)
+    is_unnamed = theirs[:1] == ["0"] and _count_up(theirs) and set(theirs) != set(wanted)
+    if is_unnamed or (is_shifted and set(theirs) & set(ours)):
+        raise ValueError(
+            f"The test table's features are only numbered, {theirs[0]} to {theirs[-1]}, but the "
+            f"model's run from {ours[0]} to {ours[-1]}; give both the same names, or pass an "
+            f"array of all {len(ours)} features in their training order {turn}"
+        )
     positions = {name: position for position, name in enumerate(theirs)}
     absent = [name for name in wanted if name not in positions]
     if absent:
         raise ValueError(
             f"The test table lacks {len(absent)} of the {len(wanted)} kept features, such as "
-            f"{', '.join(map(repr, absent[:_NAMES_SHOWN]))}; add them {turn}"
+            f"{', '.join(map(repr, absent[:_NAMES_SHOWN]))}; add them {turn}. For one that was "
+            "not measured, fill in its 'mean' from scoring_table()"
         )
     occurrences = Counter(ours) | Counter(theirs)
     for name in wanted:
@@ -1785,6 +1921,12 @@ def _locate(features: Array, trained: Any, given: Array) -> Array:
                 "make the names unique, or pass all features in their training order"
             )
     return np.array([positions[name] for name in wanted])
+
+
+def _count_up(names: list[str]) -> bool:
+    """Tell whether the names end in numbers that rise by one, as 0, 1, 2 or V2, V3, V4 do."""
+    numbers = (name.lstrip(ascii_letters + "_ ") for name in names)
+    return all(a.isdecimal() and b == str(int(a) + 1) for a, b in pairwise(numbers))
 
 
 def _matrix(name: str, B: Any, p: int | None = None, G: int | None = None) -> Array:

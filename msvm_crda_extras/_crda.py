@@ -5,28 +5,29 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.feature_selection import SelectorMixin
 from sklearn.model_selection import StratifiedGroupKFold, check_cv
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted
 
-from crda_numba import CRDAResult, crda
-from msvm_numba import read_table
+from crda_numba import CRDAResult, _check_order, _feature_names, _ids, crda
 
-from ._common import Array, all_or_nothing, contrast, decision, test_data, training_data
+from ._common import Array, all_or_nothing, contrast, decision, table, test_data, training_data
 
 
 class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
     """Compressive regularized discriminant analysis, which selects features as it fits.
 
-    Its probabilities are calibrated, and the features may be in any units. After a fit to a
-    table with named columns, a named test table needs only the kept features, in any order.
+    Its probabilities are calibrated, and the features may be in any units. X may be dense, sparse,
+    a table or an AnnData. After a fit to named features, named test data need only the kept ones,
+    in any order.
 
     Parameters
     ----------
     K : int or sequence of int, optional
-        The number of features to keep, or the numbers to try. By default a grid from 1 to all.
+        The number of features to keep, or the numbers to try. By default from 1 to 1,024.
     q, prior, al
         As for `crda_numba.crda`.
     cv : int, splitter or iterable of splits
@@ -47,7 +48,8 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
     coef_, intercept_ : ndarray, (G, n_features) and (G,)
         The scores are ``X @ coef_.T + intercept_``. One row for two classes.
     result_ : crda_numba.CRDAResult
-        The table of the kept features (`summary`), the cross-validated errors and the rest.
+        The table of the kept features (`summary`), the portable model (`scoring_table`), the
+        cross-validated errors and the rest.
 
     Examples
     --------
@@ -94,10 +96,16 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
     def fit(self, X: Any, y: Any, groups: Any = None) -> "CRDAClassifier":
         """Fit to X, samples x features. Samples that share one of the `groups` share a fold."""
         with all_or_nothing(self):
-            X, y = training_data(self, X, y, sparse=True, groups=groups)
+            _check_order("X", _sample_ids(X), 0, y=y, groups=groups)
+            values = _values(X)
+            # `crda` checks sparse data itself, and needs no copy of them.
+            values, y = training_data(self, values, y, convert=not sparse.issparse(values))
+            self._columns = _feature_names(X, axis=-1)
+            if self._columns is not None and all(isinstance(name, str) for name in self._columns):
+                self.feature_names_in_ = self._columns  # also of an AnnData, or if some repeat
             options = self._folds(X, y, groups)
             options.update(al=self.al, scale=self.scale, selection=self.selection)
-            result = crda(X.T, y, q=self.q, prior=self.prior, kgrid=self.K, **options)
+            result = crda(values.T, y, q=self.q, prior=self.prior, kgrid=self.K, **options)
             self.result_ = replace(result, feature_names=self._columns)
             self.classes_ = result.classes
             self.K_, self.q_, self.al_ = result.K, result.q, result.regparam
@@ -120,8 +128,7 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of the samples that get their own label."""
-        columns = self._kept_columns(X)
-        read_table(X if columns is None else columns, y=y, sample_weight=sample_weight)
+        _check_order("X", _sample_ids(X), 0, y=y, sample_weight=sample_weight)
         return super().score(X, y, sample_weight)
 
     def transform(self, X: Any) -> Any:
@@ -154,7 +161,7 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
         # pyarrow's tables cannot be indexed by a list of positions
         if hasattr(X, "column_names"):
             return X.select(positions.tolist())
-        return getattr(X, "iloc", X)[:, positions.tolist()]
+        return getattr(X, "iloc", _values(X))[:, positions.tolist()]
 
     def _model_and_data(self, X: Any) -> tuple[CRDAResult, Any]:
         """Check X. If its features can be found by name, cut it and the model to those kept."""
@@ -168,26 +175,26 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
                     f"{self.n_features_in_}. To give only the kept features, pass a table with "
                     "their names"
                 )
-            return result, test_data(self, X, sparse=True)
-        table, _ = read_table(columns)
+            return result, test_data(self, _values(X))
         kept = result.features
         B, M, muX = result.B[kept], result.M[kept], result.muX[kept]
         signature = replace(result, B=B, M=M, muX=muX, Ind=np.arange(result.K), feature_names=None)
-        return signature, table
+        return signature, table(columns)
 
     def _folds(self, X: Any, y: Array, groups: Any) -> dict[str, Any]:
         """Return the keywords that tell `crda` how to split."""
         splitter = check_cv(self.cv)
+        numbers = None if groups is None else _ids("groups", groups, y.size)
         if self.cv is None or isinstance(self.cv, Integral):
             seed = self.random_state
             if not isinstance(seed, Integral):
                 seed = check_random_state(seed).randint(2**31 - 1)
-            if groups is None:
+            if numbers is None:
                 return {"nfolds": splitter.get_n_splits(), "random_state": seed}
-            count = min(splitter.get_n_splits(), np.unique(groups).size)
-            if count < 2:
-                raise ValueError("groups must hold at least two different groups")
-            splitter = StratifiedGroupKFold(count, shuffle=True, random_state=seed)
+            # The splitter's own shuffle spoils its stratification in scikit-learn 1.7.
+            count = numbers.max() + 1
+            groups = np.random.default_rng(seed).permutation(count)[numbers]
+            splitter = StratifiedGroupKFold(min(splitter.get_n_splits(), count))
         folds, times = np.zeros((2, y.size), int)
         for fold, (train, test) in enumerate(splitter.split(X, y, groups)):
             folds[test] = fold
@@ -198,3 +205,19 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
                 "as KFold, StratifiedKFold, GroupKFold and LeaveOneOut do"
             )
         return {"folds": folds}
+
+
+def _values(X: Any) -> Any:
+    """Return the matrix of an AnnData, or any other X as it is."""
+    if not hasattr(type(X), "var_names"):
+        return X
+    if getattr(X, "isbacked", False):
+        raise ValueError("X is an AnnData that is backed on disk; load it with X.to_memory()")
+    if X.X is None:
+        raise ValueError("X is an AnnData without an .X; set that to the layer you want to use")
+    return X.X
+
+
+def _sample_ids(X: Any) -> Any:
+    """Return something whose rows are named as the samples of X are."""
+    return X.obs_names.to_series() if hasattr(type(X), "obs_names") else X

@@ -187,18 +187,21 @@ from crda_numba import crda, crda_regparam
 resource.setrlimit(resource.RLIMIT_DATA, (2**30, 2**30))
 rng, y = np.random.default_rng(0), np.arange(400_000) % 1000
 tall = rng.normal(size=(5, 400_000))
+huge = np.broadcast_to(1.0, (10_000, 40_000))
 for call, cause in [
-    (lambda: crda(np.broadcast_to(1.0, (20_000, 20_000)), y[:20_000]), "features x samples"),
+    (lambda: crda(np.broadcast_to(1.0, (20_000, 20_000)), y[:20_000] % 2), "features x samples"),
     (lambda: crda(sparse.eye(2**20, 2000), y[:2000] % 2), "features x samples"),
     (lambda: crda_regparam(sparse.eye(8001)), "shorter side"),
     (lambda: crda_regparam(sparse.eye(1, 10**8)), "number of samples"),
     (lambda: crda(sparse.eye(10_001, 1000), y[:1000]), "features x classes"),
     (lambda: crda(tall, y, selection="backward"), "held-out scores"),
+    (lambda: crda(huge, y[:40_000], selection="backward"), "held-out scores"),
+    (lambda: crda(huge, y[:40_000] % 2, kgrid=9000, selection="backward"), "smaller K"),
     (lambda: crda(tall, y, nK=10**9), "nK"),
 ]:
     with pytest.raises(ValueError, match=cause):
         call()
-assert crda(tall, y, q=2).classes.size == 1000
+assert crda(tall[:, :50_000], y[:50_000], q=2).classes.size == 1000
 """
     root = Path(__file__).parent.parent
     subprocess.run([sys.executable, "-c", code], cwd=root, check=True, timeout=120)

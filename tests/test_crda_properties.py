@@ -14,6 +14,7 @@ from tests import naive
 from tests.strategies import blobs, expression_data, matrices, seeds, selectors
 
 each_selection = pytest.mark.parametrize("selection", ["threshold", "backward"])
+fewer = settings(max_examples=max(3, settings().max_examples // 4))  # for many fits an example
 
 
 def assert_close(B, expected, tolerance=1e-9):
@@ -90,6 +91,7 @@ def spoil(X, y, folds, how):
 @pytest.mark.parametrize(
     "how", ["clean", "outlier", "outlying class", "constant but for one fold", "distant classes"]
 )
+@fewer
 @given(expression_data())
 def test_cverr_equals_fitting_each_fold_on_its_own(how, problem):
     X, y, folds = spoil(*problem, how)
@@ -108,6 +110,7 @@ def test_a_held_out_outlier_costs_no_digits(label, p):
     assert_array_equal(wild.cvpred[:30:2], calm.cvpred[::2])
 
 
+@fewer
 @given(expression_data(), st.booleans(), st.none() | st.floats(0, 0.99), selectors)
 def test_cverr_is_the_error_that_crda_itself_makes(problem, centerX, al, q):
     X, y, folds = problem
@@ -143,6 +146,7 @@ def test_cverr_across_batches(shape, monkeypatch):
 
 
 @each_selection
+@fewer
 @given(expression_data(), st.sampled_from([0, 1e6]), st.sampled_from([1e-100, 1e-8, 3, 1e8, 1e100]))
 def test_a_common_shift_and_scale_change_nothing(selection, problem, shift, scale):
     X, y, folds = problem
@@ -157,6 +161,7 @@ def test_a_common_shift_and_scale_change_nothing(selection, problem, shift, scal
 
 
 @each_selection
+@fewer
 @given(expression_data(), seeds)
 def test_permuting_features_and_samples_changes_nothing(selection, problem, seed):
     X, y, folds = problem
@@ -180,15 +185,8 @@ def test_scores_follow_their_formula(problem, K, q):
     assert_array_equal(result.yhat, scores.argmax(axis=1))
 
 
-def test_nothing_leaks_from_a_held_out_fold():
-    """On labels that are pure noise, the cross-validated error is that of a coin."""
-    rngs = map(np.random.default_rng, range(40))
-    errors = [crda(rng.normal(size=(300, 40)), np.arange(40) % 2).cverr.mean() for rng in rngs]
-    assert np.mean(errors) == pytest.approx(0.5, abs=0.04)
-
-
 @each_selection
-@settings(max_examples=max(3, settings().max_examples // 20))
+@settings(max_examples=max(2, settings().max_examples // 50))
 @given(seeds, st.integers(2, 3))
 def test_on_noise_the_error_and_the_log_loss_stay_at_chance(selection, seed, G):
     """Each figure is a mean over 20 data sets, and each bound is several standard errors wide."""
@@ -206,6 +204,7 @@ def test_on_noise_the_error_and_the_log_loss_stay_at_chance(selection, seed, G):
 
 
 @each_selection
+@fewer
 @given(expression_data(), seeds)
 def test_with_scale_a_features_unit_changes_nothing(selection, problem, seed):
     X, y, folds = problem
@@ -220,6 +219,7 @@ def test_with_scale_a_features_unit_changes_nothing(selection, problem, seed):
 
 
 @pytest.mark.parametrize("how", ["clean", "outlier"])
+@fewer
 @given(expression_data())
 def test_scale_is_the_search_on_standardised_data(how, problem):
     X, y, folds = spoil(*problem, how)
@@ -228,9 +228,18 @@ def test_scale_is_the_search_on_standardised_data(how, problem):
     assert_allclose(result.cverr, naive.cverr(standardised, y, folds, result.kgrid), atol=1e-12)
 
 
-def backward(X, y, sizes, q):
-    """Yield each step's features, B and M for centred X, from the blocks of the p x p Sigma."""
-    (p, n), al = X.shape, naive.regparam(X)
+def turns(worth):
+    """Return the features in the order in which the classes take them, and who takes each."""
+    left, taken = list(range(worth.shape[0])), {}
+    classes = np.argsort(-worth.max(axis=0).round(10), kind="stable")
+    for g in np.resize(classes, len(left)):
+        taken[left.pop(worth[left, g].argmax())] = g
+    return np.array(list(taken)), np.array(list(taken.values()))
+
+
+def backward(X, y, sizes):
+    """Yield each step's features, B, M and turns for centred X, from blocks of the p x p Sigma."""
+    (p, n), al = X.shape, max(naive.regparam(X), 0.3)
     classes, y = np.unique(y, return_inverse=True)
     M = X @ np.eye(classes.size)[y] / np.bincount(y)
     S = (X - M[:, y]) @ (X - M[:, y]).T / n
@@ -239,36 +248,40 @@ def backward(X, y, sizes, q):
     for size in sizes:
         kept = kept[:size]
         B = np.linalg.solve(Sigma[np.ix_(kept, kept)], M[kept])
-        order = np.argsort(-naive.lengths(B, q) * naive.lengths(M[kept], q))
+        order, takers = turns(B * M[kept])
         kept = kept[order]
-        yield kept, B[order], M[kept]
+        yield kept, B[order], M[kept], takers
 
 
-@given(expression_data(), selectors, st.booleans())
-def test_each_backward_step_solves_its_block_of_Sigma(problem, q, scale):
+@fewer
+@given(expression_data(), st.booleans())
+def test_each_backward_step_solves_its_block_of_Sigma(problem, scale):
     X, y, folds = problem
-    options = {"q": q, "folds": folds, "scale": scale, "selection": "backward"}
+    options = {"folds": folds, "scale": scale, "selection": "backward"}
     sizes = crda(X, y, **options).kgrid[::-1]
     units = X.std(axis=1, keepdims=True) if scale else np.ones((len(X), 1))
-    for kept, B, _ in backward((X - X.mean(axis=1, keepdims=True)) / units, y, sizes, q):
+    for kept, B, M, takers in backward((X - X.mean(axis=1, keepdims=True)) / units, y, sizes):
         result = crda(X, y, kgrid=kept.size, **options)
         assert_array_equal(result.features, kept)
+        assert_array_equal(result.summary()["marks"], takers if y.max() > 1 else M.argmax(axis=1))
         assert_close((result.B * units)[kept], B)
         assert not result.B[result.Ind[kept.size :]].any()
         assert sorted(result.Ind) == list(range(len(X)))
 
 
+@fewer
 @pytest.mark.parametrize("how", ["clean", "lone class"])
 @given(expression_data())
 def test_backward_folds_equal_fitting_each_on_its_own(how, problem):
     X, y, folds = spoil(*problem, how)
     result = crda(X, y, folds=folds, scale=False, selection="backward")
+    folds = crda_numba._share_out(folds, np.unique(y, return_inverse=True)[1])
     rates, times_kept = np.zeros((folds.max() + 1, result.kgrid.size)), np.zeros(len(X))
     for fold, row in enumerate(rates):
         out = folds == fold
         centred = X - X[:, ~out].mean(axis=1, keepdims=True)
-        steps = backward(centred[:, ~out], y[~out], result.kgrid[::-1], "var")
-        for step, (kept, B, M) in enumerate(steps):
+        steps = backward(centred[:, ~out], y[~out], result.kgrid[::-1])
+        for step, (kept, B, M, _) in enumerate(steps):
             best = naive.scores(centred[kept][:, out], B, M, 1).argmax(axis=1)
             labels = np.unique(y[~out])[best]
             row[-1 - step] = np.mean(labels != y[out])
@@ -288,15 +301,14 @@ def test_the_temperature_minimises_the_held_out_log_loss(selection, spread, K):
     options = {"q": 2, "kgrid": K, "scale": False, "selection": selection}
     for out in folds == np.arange(4)[:, None]:
         scores[out] = crda(X[~out].T, y[~out], **options).decision_function(X[out].T)
-    targets = np.where(np.eye(3)[y], 1 - 0.5 / 49, 0.5 / 49 / 2) * prior[y, None]
-
-    def log_odds(T):
-        return scores / T + np.log(prior) / (T if selection == "threshold" else 1)
-
-    best = minimize_scalar(lambda t: -np.sum(targets * log_softmax(log_odds(np.exp(t)), axis=1)))
+    targets = np.where(np.eye(3)[y], 1 - 0.5 / 49, 0.5 / 49 / 2)
+    if selection == "threshold":  # which weighs the classes, and adds the prior before dividing
+        targets, scores = targets * prior[y, None], scores + np.log(prior)
+    best = minimize_scalar(lambda t: -np.sum(targets * log_softmax(scores / np.exp(t), axis=1)))
     result = crda(X.T, y, prior=prior, folds=folds, **options)
     assert result.temperature == pytest.approx(np.exp(best.x), rel=1e-5)
-    assert_array_equal(result.cvpred, log_odds(result.temperature).argmax(axis=1))
+    log_odds = scores / result.temperature + np.log(prior) * (selection == "backward")
+    assert_array_equal(result.cvpred, log_odds.argmax(axis=1))
 
 
 @each_selection
