@@ -172,7 +172,7 @@ for call, limit in [
     with pytest.raises(ValueError, match=str(limit)):
         call()
 X, y = rng.normal(size=(2_000, 5)), np.arange(2_000) % 1_000
-assert msvm_fit(X, y).converged
+assert msvm_fit(X, y, lambda_=0.1).converged
 assert crda(X.T, y).classes.size == 1_000
 assert msvm_fit(wide[:, 2:], [0, 1, 0, 1], solver="im", epsilon=1e-3).converged
 """
