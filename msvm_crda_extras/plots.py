@@ -151,6 +151,8 @@ def cv_error(result: Any, *, ax: Axes | None = None) -> Axes:
     ax.xaxis.set_major_formatter("{x:g}")
     ax.xaxis.set_minor_formatter(LogFormatter())
     labels = [f"q = {q}" for q in result.selectors] + [f"chosen: K = {result.K}, q = {result.q}"]
+    if result.selection == "backward":  # which has no selector
+        labels = [*["error rate"] * len(result.selectors), f"chosen: K = {result.K}"]
     _legend(ax, handles, labels)
     return ax
 

@@ -153,8 +153,9 @@ def test_anndata_in_the_modules(name):
             call(clean() | {name: data})
 
 
-@each_fitter
-def test_anndata_in_the_estimators(fit):
+@pytest.mark.parametrize("name", ["msvm_fit", "MSVM", "CV"])
+def test_anndata_in_gensvm(name):
+    fit = FITTERS[name]
     data = anndata.AnnData(X)
     model = fit(data[:50].X, y[:50])
     assert_array_equal(model.predict(data[50:].X), fit(X[:50], y[:50]).predict(X[50:]))

@@ -83,6 +83,12 @@ def test_cv_error():
     assert_allclose(bars.T, [result.cverr - result.cvse, result.cverr + result.cvse])
 
 
+def test_cv_error_of_backward_selection_names_no_selector():
+    model = CRDAClassifier().fit(X, y)
+    ax = plots.cv_error(model)
+    assert drawn(ax, ax.get_legend().get_texts()) == ["error rate", f"chosen: K = {model.K_}"]
+
+
 def test_top_features():
     table, result = frame(X).add_suffix(r" $\x$"), crda(X.T, y, kgrid=25)
     differences = np.transpose([scale(X)[y == label].mean(axis=0) for label in NAMES])
