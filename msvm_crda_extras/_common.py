@@ -61,7 +61,7 @@ def training_data(
     """
     _check_order("X", X, axis=0, y=y, **per_sample)
     estimator._columns = _columns(X)  # scikit-learn notes only names that are strings
-    samples = table(X, least=1) if convert else indexable(X)[0]
+    samples = table(X, least=2) if convert else indexable(X)[0]
     _validate(estimator, X, samples, y=y)
     X, y = samples, column_or_1d(_vector("y", y), warn=True)
     if length(X) != y.size:
@@ -85,8 +85,8 @@ def test_data(estimator: BaseEstimator, X: Any, *, convert: bool = True) -> Any:
 
 def table(X: Any, least: int = 0) -> Any:
     """Convert at least so many samples to finite numbers, in an array or a canonical CSR array."""
-    plain = sparse.issparse(X) or type(X) is np.ndarray
-    if plain and X.dtype in (np.float64, np.float32) and X.ndim == 2 and all(X.shape):
+    plain = (sparse.issparse(X) or type(X) is np.ndarray) and X.dtype in (np.float64, np.float32)
+    if plain and X.ndim == 2 and X.shape[1] and X.shape[0] >= least:
         return _table("X", X)  # scikit-learn's checks would take longer than one prediction
     # scikit-learn would ignore a mask, and refuses the others or gets lost in them.
     unusual = isinstance(X, np.ma.MaskedArray | np.matrix) or hasattr(type(X), "obs_names")

@@ -56,9 +56,12 @@ class Training(NamedTuple):
 
 def penalty(lmd: Any, total_weight: float) -> float:
     """Return the number that `lmd` stands for. "auto" is `SVC`'s C = 1."""
-    if isinstance(lmd, str) and lmd == "auto":
-        return 1 / (2 * total_weight)
-    return _scalar("lmd", lmd, lambda x: x > 0, "'auto' or a positive number")
+    rule = "'auto' or a positive number"
+    if not isinstance(lmd, str):
+        return _scalar("lmd", lmd, lambda x: x > 0, rule)
+    if lmd != "auto":
+        raise ValueError(f"lmd must be {rule}, not {lmd!r}")
+    return 1 / (2 * total_weight)
 
 
 def _is_calibrated(estimator: "MSVMClassifier") -> bool:
@@ -387,7 +390,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
         self, result: MSVMFit, training: Training, lmd: float, T: float | None = None
     ) -> "MSVMClassifier":
         """Set the fitted attributes."""
-        vars(self).pop("temperature_", None)
+        self.__dict__.pop("temperature_", None)
         if T is not None:
             self.temperature_ = T
         self.lmd_ = lmd

@@ -100,9 +100,9 @@ class MSVMClassifierCV(GridSearchCV):
         """Search, then refit the best candidate. Weights count in both fitting and scoring."""
         with all_or_nothing(self), parallel_config(verbose=_PROGRESS if self.verbose else 0):
             for name in [name for name in vars(self) if name.endswith("_")]:
-                del vars(self)[name]  # what this fit does not set must not stay from the last
+                del self.__dict__[name]  # what this fit does not set must not stay from the last
             # Refuse bad data once and in plain words, and not as the failure of every fit.
-            convert = not any(map(callable, choices(self.param_grid, "kernel", None)))
+            convert = not any(callable(one.get("kernel")) for one in candidates(self.param_grid))
             vectors = {"sample_weight": sample_weight, "groups": groups}
             _, labels = training_data(MSVMClassifier(), X, y, convert=convert, **vectors)
             w = weights(sample_weight, labels)

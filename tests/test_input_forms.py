@@ -162,6 +162,12 @@ def test_memory_maps(tmp_path):
     assert_same_results(["X", "Xt", "Z", "y"], mapped)
 
 
+def test_a_list_of_labels_becomes_the_array_that_numpy_makes_of_it():
+    """As Python objects, they would take many times as long to sort."""
+    labels = LABELS["strings"](clean()["y"])
+    assert msvm.msvm_fit(clean()["X"], labels).classes.dtype == np.array(labels).dtype
+
+
 def test_boolean_tables_and_labels():
     X, y = clean()["X"] > 120, clean()["y"] > 1
     for predict in (

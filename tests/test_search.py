@@ -163,6 +163,7 @@ def test_a_kernels_parameter_may_be_idle_for_some_candidates():
         ({"param_grid": {"p": [0, 3], "lmd": [1]}}, "(?s)All the 10 fits failed.*from 1 to 2"),
         ({"scoring": lambda *_: "high"}, "must return a number"),
         ({"scoring": lambda *_: {"a": 1}}, "refit must be set"),
+        ({"param_grid": {"probability": True}}, "needs to be a list"),
         ({"param_grid": []}, "empty"),
         ({"param_grid": {"C": [1]}}, "Invalid parameter 'C'"),
         ({"scoring": ["accuracy", "f1_macro"]}, "refit must be set"),
