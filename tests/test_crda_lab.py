@@ -9,11 +9,12 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
+import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn.datasets import load_wine
 from sklearn.metrics import balanced_accuracy_score, log_loss
-from sklearn.model_selection import cross_val_score
+from sklearn.model_selection import KFold, cross_val_score
 
 import crda_numba
 from crda_numba import CRDA0, CRDA_coefmat, crda
@@ -149,8 +150,90 @@ def test_replicates_stay_in_one_fold():
     assert np.mean(errors) == pytest.approx(0.5, abs=0.1)
     assert CRDAClassifier().fit(X, donor % 2).result_.cverr.min() == 0
     assert CRDAClassifier().fit(X, donor % 2, groups=donor // 7).result_.cvse is not None
-    with pytest.raises(ValueError, match="two different groups"):
-        CRDAClassifier().fit(X, donor % 2, groups=donor * 0)
+
+
+@pytest.mark.parametrize("groups", [y * 0, np.where(y, y, np.nan), [None, *"ab" * 22], y[1:]])
+@pytest.mark.parametrize("cv", [5, KFold(3)])
+def test_bad_groups(groups, cv):
+    with pytest.raises((ValueError, TypeError), match=r"^groups"):
+        CRDAClassifier(cv=cv).fit(X, y, groups=groups)
+
+
+def test_two_donors_of_a_class_never_share_a_fold():
+    donor = np.arange(45) // 3
+    for seed in range(12):
+        model = CRDAClassifier(K=3, random_state=seed).fit(X, donor < 2, groups=donor)
+        assert model.result_.cverr is not None
+
+
+def test_a_class_from_one_donor_gets_the_features_it_needs():
+    """Classes 0 and 1 differ in one feature, and class 2 differs from 0 a little in many."""
+    rng, donor = np.random.default_rng(0), np.arange(1100) % 11
+    y = np.where(donor == 10, 2, donor % 2)
+    X = rng.normal(size=(1100, 200))
+    X[:, 0] += 8 * (y == 1)
+    X[:, 1:60] += 0.7 * (y == 2)[:, None]
+    model = CRDAClassifier().fit(X[:220], y[:220], groups=donor[:220])
+    assert np.mean(model.predict(X[220:][y[220:] == 2]) == 2) > 0.85
+
+
+def test_a_splitter_gets_X_as_given():
+    class ByIndex:
+        def split(self, X, y, groups):
+            for held in X.index.to_numpy() % 3 == np.arange(3)[:, None]:
+                yield np.flatnonzero(~held), np.flatnonzero(held)
+
+    expected = crda(X.T, y, folds=np.arange(45) % 3, selection="backward").cverr
+    assert_allclose(CRDAClassifier(cv=ByIndex()).fit(TABLE, y).result_.cverr, expected)
+
+
+@pytest.mark.parametrize("name", [int, str, "V{}".format])
+@pytest.mark.parametrize(("trained", "given"), [(1, 0), (0, 1), (2, 1)])
+def test_numbered_columns_that_are_shifted_are_refused(name, trained, given):
+    study, cohort = (
+        pd.DataFrame(X, columns=[name(j + first) for j in range(60)]) for first in (trained, given)
+    )
+    model = CRDAClassifier(K=3).fit(study, y)
+    assert_array_equal(model.predict(study.iloc[:, ::-1]), model.predict(study))
+    for call in lambda: model.predict(cohort), lambda: model.result_.predict(cohort.T):
+        with pytest.raises(ValueError, match="only numbered"):
+            call()
+
+
+def test_a_table_without_names_is_not_matched_to_numbers_that_were_filtered():
+    model = CRDAClassifier(K=3).fit(pd.DataFrame(X).drop(columns=[0, 9]), y)
+    with pytest.raises(ValueError, match="only numbered"):
+        model.predict(pd.DataFrame(np.delete(X, [0, 9], axis=1)))
+
+
+def test_a_labelled_xarray_is_read_as_pandas_is():
+    labelled = xarray.DataArray(TABLE.T)
+    result, expected = crda(labelled, y, labelled[::-1]), crda(TABLE.T, y, TABLE.T)
+    assert_array_equal(result.yhat, expected.yhat)
+    assert_array_equal(result.summary()["feature"], expected.summary()["feature"])
+    model = CRDAClassifier().fit(labelled.T, y)
+    assert_array_equal(model.predict(labelled.T[:, ::-1]), model.predict(TABLE))
+
+
+def test_a_gene_symbol_that_occurs_twice():
+    twice = TABLE.rename(columns={"gene 1": "gene 0"})
+    model, expected = (CRDAClassifier(K=60).fit(table, y) for table in (twice, TABLE))
+    assert_allclose(model.predict_proba(twice), expected.predict_proba(TABLE))
+    assert_array_equal(model.get_feature_names_out(), twice.columns)
+
+
+@each_selection
+def test_numpy_may_raise_on_every_floating_point_error(selection):
+    flat = np.c_[X, np.zeros(45), np.full(45, 0.1)].T
+    with np.errstate(all="raise"):
+        result = crda(sparse.csc_array(flat), y, selection=selection)
+        assert_allclose(result.predict_proba(1e4 * flat).max(axis=1), 1)
+
+
+def test_ties_among_more_features_than_an_int32_can_square():
+    sizes = np.arange(50_000) // 2
+    ranking = crda_numba.hard_threshold(sizes[:, None]).Ind
+    assert_array_equal(ranking, np.argsort(-sizes, kind="stable"))
 
 
 @pytest.mark.parametrize("form", [sparse.csr_array, sparse.csc_matrix, sparse.coo_array])
