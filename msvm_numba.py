@@ -1351,7 +1351,6 @@ _PENALTY_SHARE = 0.01  # a penalty below this share of L tightens the tolerance,
 _LEAST_GAP = 1e-12  # the share of L down to which a duality gap can be told
 _FLAT_WIDTHS = 4  # plus kappa: how far an intercept that meets no curvature may be from the best
 _FLAT_TOLERANCE = 1e-6  # since that is an estimate, it is held to at least this
-_NOISY_ERRORS = 1e-4  # the slope of errors below this share of L is partly rounding
 _FIRM = 0.01  # a margin pins the intercept if it lies this share of the width inside the curve
 _PROJECTION_PASSES = 10_000
 
@@ -1416,9 +1415,9 @@ class _Loss:
 
         def block(start: int, stop: int) -> tuple[float, int, Array]:
             gradient = np.zeros((data.M if slope else 0, K))
-            return *_evaluate(
-                *objects, *self.model.hinge, theta, start, stop, Q, gradient
-            ), gradient
+            arguments = *objects, *self.model.hinge, theta, start, stop, Q, gradient
+            errors, curved = _evaluate(*arguments)
+            return errors, curved, gradient
 
         errors, curved, gradient = self.sum(block, K)
         if slope:
@@ -1436,28 +1435,37 @@ class _Loss:
         """Evaluate a point that was made with another hinge."""
         return _Point(point.theta, point.Q, self.between(point, point, 0.0)[0], point.penalty, 0)
 
-    def resistance(self, point: _Point, flow: float) -> float:
-        return _resistance(point.Q, self.y, self.weight, self.model.width, flow)
+    def intercept_curvature(self, point: _Point) -> Array:
+        """Return a K x K matrix that the errors' curvature in the intercept stays above.
+
+        It links each object's class to its nearest rival, the more firmly the further that margin
+        lies inside the curved part.
+        """
+        K, width = len(point.Q), self.model.width
+        depth = 1 - point.Q.min(axis=0)
+        rows = np.flatnonzero((depth > 0) & (depth < width))
+        pairs = self.y[rows] * K + point.Q.T[rows].argmin(axis=1)
+        firmness = np.minimum(depth[rows], width - depth[rows]) / width
+        links = np.bincount(pairs, firmness * self.weight[rows] / width, K * K).reshape(K, K)
+        links = links + links.T
+        return np.diag(links.sum(axis=1)) - links
 
     def is_near_least(self, point: _Point, gap: float, imbalance: Array, tolerance: float) -> bool:
         """Tell whether a duality gap puts L within `tolerance` (relative) of the least.
 
         The gap is a bound only if G sums to zero over the objects, and `imbalance` is that sum.
-        Curved margins that link all classes can take it up, at a cost in its square. Without
-        them the errors may be flat in t, and then that slope must not matter over a few widths.
-        Taking it up also moves W, by an object's mean reach.
+        Taking it up moves W, by an object's mean reach, and the curved margins. Where there are
+        none the errors may be flat in t, and then that slope must not matter over a few widths.
         """
-        allowed = _allowed(point, tolerance)
-        square = _dot(imbalance, imbalance)
-        reach = self.rate * self.data.spread
-        gap = (math.sqrt(abs(gap)) + math.sqrt(reach * square / 2)) ** 2
-        if not gap <= allowed:
-            return False
-        flow = float(abs(imbalance).sum()) / 2
-        curved = flow * flow * self.resistance(point, flow) / 2 if flow else 0.0
-        flat = math.sqrt(square) * (_FLAT_WIDTHS + self.model.kappa)
-        flat *= min(1, point.errors / (_NOISY_ERRORS * point.value + _TINY))
-        return gap + min(curved, flat * max(1, tolerance / _FLAT_TOLERANCE)) <= allowed
+        allowed = math.sqrt(_allowed(point, tolerance))
+        slope = blas.dnrm2(imbalance)
+        allowed -= math.sqrt(abs(gap)) + slope * math.sqrt(self.rate * self.data.spread / 2)
+        if not (allowed >= 0 and slope):
+            return allowed >= 0
+        distance = (_FLAT_WIDTHS + self.model.kappa) * max(1, tolerance / _FLAT_TOLERANCE)
+        bends, directions = np.linalg.eigh(self.intercept_curvature(point))
+        slopes = (imbalance - imbalance.mean()) @ directions
+        return math.sqrt(slopes @ (slopes / (2 * abs(bends) + slope / distance + _TINY))) <= allowed
 
 
 def _allowed(point: _Point, tolerance: float) -> float:
@@ -1467,8 +1475,8 @@ def _allowed(point: _Point, tolerance: float) -> float:
 
 
 def _beyond_rounding(sums: Array, sizes: Array | float) -> Array:
-    """Return how far some sums are from zero, less the rounding in terms that add up to `sizes`."""
-    return np.maximum(abs(sums) - _ROUNDING * sizes, 0)
+    """Shrink some sums towards zero, by the rounding in terms whose sizes add up to `sizes`."""
+    return sums - np.clip(sums, -_ROUNDING * sizes, _ROUNDING * sizes)
 
 
 def _dot(a: Array, b: Array) -> float:
@@ -1549,37 +1557,9 @@ def _probe(
     return total, slope, bend
 
 
-@_compiled
-def _resistance(Q: Array, y: Array, weight: Array, width: float, flow: float) -> float:
-    """Link all classes by margins that stay curved if their derivatives change by `flow`.
-
-    Return the sum of the links' inverse curvatures, or infinity if there are too few links.
-    """
-    K, n = Q.shape
-    group = np.zeros(K)
-    for k in range(K):
-        group[k] = k
-    links = 0
-    total = 0.0
-    for i in range(n):
-        rival = 0
-        for k in range(K):
-            rival = k if Q[k, i] < Q[rival, i] else rival
-        depth = 1 - Q[rival, i]
-        ours, theirs = group[y[i]], group[rival]
-        if ours != theirs and weight[i] * min(depth, width - depth) > flow * width:
-            for k in range(K):
-                group[k] = ours if group[k] == theirs else group[k]
-            links += 1
-            total += width / weight[i]
-            if links == K - 1:
-                return total
-    return math.inf
-
-
 def _with_central_intercept(loss: _Loss, point: _Point) -> _Point:
     """Of the best intercepts, take the one that maps the mean object nearest to the centre."""
-    if loss.resistance(point, _FIRM * loss.model.width / loss.softness) < math.inf:
+    if np.linalg.eigvalsh(loss.intercept_curvature(point))[1] > _FIRM / loss.softness:
         return point  # there is only one
     room = _room(point.Q, loss.y, loss.model.p, loss.model.width)
     # Up to a shift, the scores are minus the margins, with 0 for the 1 at an object's own class.
@@ -2102,14 +2082,13 @@ def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
 # Ascent maximises the sum of the objects' `worth`, less the penalty, one object at a time. Most
 # duals are zero, so it visits only a working set of margins, which is chosen anew in each round.
 
-_NEAR = 0.05  # a margin below 1 plus this may join the working set
 _JOINING = 3  # how many of an object's margins may join in a round, besides as many as it has
 _MAX_PAIRS = 10  # pairs of sweeps in a round
 _EXHAUSTED = 1e-3  # a round ends when the sweeps' changes have fallen to this share
 _HEAVY = 10  # the most features whose rates are lowered
 # A direction that all n objects share, such as the intercept's, slows sweeps if it is steep. So its
 # part in an object's reach is held to this number, divided by the root of n.
-_COMMON_REACH = 1.5
+_COMMON_REACH = 2
 _SETTLE_STEPS = 30
 _SETTLE_SHARE = 0.01  # of an object's squared residual, that may be left for the next sweep
 
@@ -2335,7 +2314,7 @@ def _choose(Q: Array, y: Array, admitted: Array, joining: int, old: _Duals, new:
         n_rivals = 0
         for k in range(K if admitted[i] else 0):
             rivals[n_rivals] = k
-            n_rivals += margins[k] < 1 + _NEAR
+            n_rivals += margins[k] < 1
         room = joining + end - own - 1
         while room > 0 and n_rivals > 0:
             deepest = n_rivals - 1
@@ -2602,7 +2581,6 @@ _WOODBURY_COST = 60  # per pair of curved margins, besides their products
 _SWEEP_COST = 4  # reading and writing one number of a row in a sweep, which BLAS does not do
 _FETCH_COST = 20  # fetching that number from memory, out of order
 _MANY_CLASSES = 4  # with fewer, the Hessian's diagonal blocks say too little about it
-_ASCENT_SHARE = 0.3  # of the tolerance, since the intercept's part of its gap is an estimate
 _HANDFUL = 100  # up to this many unknowns, Newton's method starts at once
 _FEW_UNKNOWNS = 400  # and up to this many if the data are `_TALL`
 _TALL, _VERY_TALL = 2, 100  # objects per feature
@@ -2667,7 +2645,7 @@ def _minimise(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
         yield from _newton(loss, start, min(tolerance, _LAST_DIGITS))
         return
     ascent = _FeatureAscent(loss, start)
-    for point, converged in _ascend(ascent, start, _ASCENT_SHARE * tolerance):
+    for point, converged in _ascend(ascent, start, tolerance):
         yield point, converged
         if not math.isfinite(point.value) or _should_hand_over(ascent):
             break
@@ -2760,7 +2738,7 @@ class _KernelLoss(_Loss):
 def _minimise_with_kernel(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     """Run ascent, with a try of Newton's method if it has few unknowns or ascent is slow."""
     ascent = _KernelAscent(loss, start)
-    rounds = _ascend(ascent, start, _ASCENT_SHARE * tolerance)
+    rounds = _ascend(ascent, start, tolerance)
     point = start
     if _suits_newton(loss.data.n, loss.data.n, ascent.K):
         tolerance = min(tolerance, _LAST_DIGITS)
@@ -2900,7 +2878,7 @@ class _KernelMatrix:
 
     def admit(self, Q: Array, members: Array) -> Array:
         """Let the working set grow by stages, since most objects will never need to join it."""
-        waiting = (Q < 1 + _NEAR).any(axis=0, where=Q != 1) & ~members
+        waiting = (Q < 1).any(axis=0) & ~members
         room = max(_FIRST_OBJECTS, _GROWTH * np.count_nonzero(members))
         admitted = members.copy()
         admitted[self.queue[waiting[self.queue]][:room]] = True
@@ -2966,7 +2944,7 @@ class _KernelAscent(_Ascent):
     def square(self, duals: _Duals) -> float:
         return self.loss.data.scores(self._theta(duals), self.loss.each)[1] / self.loss.rate
 
-    def _turn(self, point: _Point, objects: Array) -> tuple[Array, Array]:
+    def _turn(self, point: _Point, objects: Array) -> tuple[Array, Any]:
         """Return the objects to be swept, and a row for each square that marks its members.
 
         If the squares would not fit, those with the largest part in the gap take their turn.
@@ -3029,7 +3007,7 @@ class _KernelAscent(_Ascent):
 
     def has_cost_enough(self) -> bool:
         """Tell whether ascent has cost what Newton's method would on the working set."""
-        objects = np.count_nonzero(self.duals.sizes)
+        objects = int(np.count_nonzero(self.duals.sizes))
         margins = int(np.count_nonzero(self.duals.G > 0))
         factoring = _ITERATION_COST + margins**2 * (_CHOLESKY_COST * margins + objects / 2)
         newton = _FACTORIZATIONS * factoring + _ITERATIONS * _ITERATION_COST
@@ -3448,7 +3426,7 @@ def _positions(y: Any, K: int) -> Array:
 
 
 def _read_fit(
-    X: Any, y: Any, rho: Any, lambdas: list[float], seedV: Any, options: _Options
+    X: Any, y: Any, rho: Any, lambdas: list[Any], seedV: Any, options: _Options
 ) -> tuple[_Task, _Objects]:
     _check_order("X", X, axis=0, y=y, rho=rho)
     X, names = _table("X", X), _names(X, axis=-1)
