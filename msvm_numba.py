@@ -1612,7 +1612,8 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
 # ---- Newton's method -----------------------------------------------------------------------------
 
 _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
-_MAX_SERIAL = 600  # and of the largest that is factored without LAPACK, beside threads
+_FEW_OBJECTS = 500  # up to here the last digits cost almost nothing, so any tolerance gets them
+_MAX_SERIAL = 600  # the order of the largest that is factored without LAPACK, beside threads
 _BARGAIN = 5  # blocks for the classes are used if the true Hessian costs this many times as much
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
@@ -1645,7 +1646,10 @@ _Descent = Generator[tuple[_Point, bool], None, _Point]  # `_Steps` that return 
 
 def _newton(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     """Newton's method, to the end."""
-    point = yield from _descend(loss, start, tolerance)
+    few = loss.data.n <= _FEW_OBJECTS
+    point = yield from _descend(loss, start, 0.0 if few else tolerance)
+    if few and _is_resolved(point, 2 * _NARROW):  # rounding has kept it from the last digits
+        point = yield from _descend(loss, point, tolerance)
     if not _is_resolved(point, 2 * _NARROW):
         yield from _hard_margin(loss, point, tolerance)
 
@@ -2589,7 +2593,6 @@ _SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
 _FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
 _CROWDED = 3  # curved margins per unknown that slow ascent, and smooth the loss for Newton's method
 _SMOOTH_ITERATIONS = 300  # over that number: the iterations that then stand in for factorizations
-_LAST_DIGITS = 9e-9  # the tolerance for few unknowns, where Newton reaches it almost for nothing
 
 
 class _Costs(NamedTuple):
@@ -2642,7 +2645,7 @@ def _should_hand_over(ascent: _FeatureAscent) -> bool:
 def _minimise(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     """Run Newton's method if there are few unknowns, and otherwise try ascent first."""
     if _suits_newton(loss.data.n, loss.data.M - 1, len(start.Q)):
-        yield from _newton(loss, start, min(tolerance, _LAST_DIGITS))
+        yield from _newton(loss, start, tolerance)
         return
     ascent = _FeatureAscent(loss, start)
     for point, converged in _ascend(ascent, start, tolerance):
@@ -2740,9 +2743,7 @@ def _minimise_with_kernel(loss: _Loss, start: _Point, tolerance: float) -> _Step
     ascent = _KernelAscent(loss, start)
     rounds = _ascend(ascent, start, tolerance)
     point = start
-    if _suits_newton(loss.data.n, loss.data.n, ascent.K):
-        tolerance = min(tolerance, _LAST_DIGITS)
-    else:
+    if not _suits_newton(loss.data.n, loss.data.n, ascent.K):
         for point, converged in rounds:
             yield point, converged
             if not math.isfinite(point.value) or ascent.has_cost_enough():

@@ -1,19 +1,21 @@
 """Kernel functions, a block at a time."""
 
-import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from scipy.spatial.distance import cdist
 from sklearn.utils import _safe_indexing  # it is in scikit-learn's public reference
 from sklearn.utils.extmath import safe_sparse_dot
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
-from msvm_numba import _compiled
+from msvm_numba import _FEW_OBJECTS, _compiled, _cuts, _dense
 
+from . import _gaussian
 from ._common import Array, length
+
+Blocks = Callable[[Array, Array], Array]
 
 KERNELS = ("linear", "rbf", "poly", "sigmoid", "precomputed")
 # The kernels on which each of these parameters has an effect
@@ -24,11 +26,18 @@ READ_BY = {
     "coef0": ("poly", "sigmoid"),
 }
 
-_BATCH = 256  # test samples per block
-_LANDMARKS = 384  # and support vectors, so that the block stays in the processor's cache
-_FAR = 1e6  # gamma |x|^2 beyond which distances from inner products have too few digits
-_LEAST_EXPONENT = -700.0  # the exponential of anything less is as good as 0
-_SERIES = tuple(1 / math.factorial(power) for power in range(12, -1, -1))
+_BATCH_CELLS = 2**18  # the kernel values that prediction works on at a time
+_MIN_BATCH = 32  # samples that are worth a matrix product, however many support vectors there are
+_DEAR = 100  # with more features, computing a value again costs far more than looking it up
+_WHOLE_SHARE = 0.75  # of the cache, that the whole matrix may take
+_SAFETY = 5  # float32's effect on the loss must be this many times below the tolerance
+
+
+class Prepared(NamedTuple):
+    """Samples in the form that `Kernel.values` takes, and what brings others into it."""
+
+    samples: Any
+    convert: Callable[[Any], Any]
 
 
 class Kernel(NamedTuple):
@@ -44,80 +53,78 @@ class Kernel(NamedTuple):
         """Whether no matrix of this kernel has a negative eigenvalue."""
         return self.function == "rbf" or (self.function == "poly" and self.coef0 >= 0)
 
-    def blocks(self, X: Any) -> Callable[[Array, Array], Array]:
-        """Return the function that `msvm_kernel_path` needs for the training samples X."""
+    def blocks(self, X: Any, megabytes: float, noise: float) -> tuple[Blocks, float]:
+        """Return the function that `msvm_kernel_path` needs, and the megabytes left for it.
+
+        `noise` is the error in a value that cannot matter. Within that, rbf works in float32.
+        """
         if self.function == "precomputed":
-            return lambda rows, columns: _dense(X[np.ix_(rows, columns)])
-        lifted = self._lifted(X, X)
+            return partial(_look_up, X), megabytes
+        samples, n, itemsize = self.prepared(X).samples, length(X), 8
+        large_rbf = self.function == "rbf" and n > _FEW_OBJECTS
+        if large_rbf and _SAFETY * _gaussian.float32_error(samples) < noise:
+            samples, itemsize = samples.astype(np.float32), 4
+        whole = n * n * itemsize / 1e6
+        dear = callable(self.function) or sparse.issparse(X) or X.shape[1] > _DEAR
+        if dear and whole <= _WHOLE_SHARE * megabytes:
+            return partial(_look_up, self.values(samples, samples)), megabytes - whole
 
         def block(rows: Array, columns: Array) -> Array:
-            others = lifted if columns.size == length(X) else self.take(lifted, columns)
-            return self._values(self.take(lifted, rows), others)
+            return self.values(self.take(samples, rows), self.take(samples, columns))
 
-        return block
+        return block, megabytes
 
     def take(self, X: Any, rows: Array | slice) -> Any:
         """Return some samples. A callable's stay in the user's own kind of container."""
         return _safe_indexing(X, rows) if callable(self.function) else X[rows]
 
-    def times(self, X: Any, landmarks: Any, W: Array) -> Iterator[Array]:
-        """Yield ``k(X, landmarks) @ W``, for a batch of samples at a time.
+    def prepared(self, X: Any) -> Prepared:
+        """Bring some samples into the form that `values` takes."""
+        if callable(self.function) or self.function == "precomputed":
+            return Prepared(X, lambda others: others)
+        convert: Callable[[Any], Any] = _as_floats
+        if self.function == "rbf":
+            convert = partial(_gaussian.points, origin=_gaussian.origin(X), gamma=self.gamma)
+        return Prepared(convert(X), convert)
 
-        The landmarks of a precomputed kernel are positions among the training samples.
-        """
-        precomputed = self.function == "precomputed"
-        lifted = landmarks if precomputed else self._lifted(landmarks, landmarks)
-        parts = [slice(start, start + _LANDMARKS) for start in range(0, len(W), _LANDMARKS)]
-        others = [self.take(lifted, part) for part in parts]
-        for start in range(0, max(1, length(X)), _BATCH):
-            batch = self.take(X, slice(start, start + _BATCH))
-            total = np.zeros((length(batch), W.shape[1]))
-            batch = batch if precomputed else self._lifted(batch, landmarks)
-            for part, other in zip(parts, others, strict=True):
-                total += (batch[:, other] if precomputed else self._values(batch, other)) @ W[part]
+    def times(self, X: Any, landmarks: Prepared, W: Array) -> Iterator[Array]:
+        """Yield ``k(X, landmarks) @ W``, for a batch of samples at a time."""
+        size = max(_MIN_BATCH, _BATCH_CELLS // (1 + len(W)))
+        for rows in _cuts(max(1, length(X)), size):
+            batch = X if length(X) <= size else self.take(X, rows)
+            if not (len(W) and length(batch)):
+                yield np.zeros((length(batch), W.shape[1]))
+                continue
+            total = self.values(landmarks.convert(batch), landmarks.samples) @ W
             if not np.isfinite(total).all():
                 raise ValueError(
                     "The kernel is not finite on X; rescale X, or check its parameters"
                 )
             yield total
 
-    def _lifted(self, X: Any, landmarks: Any) -> Any:
-        """Return the rows from which `_values` computes the kernel.
+    def values(self, rows: Any, columns: Any) -> Array:
+        """Return the matrix of two sets of prepared samples.
 
-        For rbf they are [x, -|x|^2 / 2, 1] in a suitable unit, so that one matrix product gives the
-        exponents. That loses digits far from the origin, so the first landmark becomes the origin,
-        in the features where that keeps the zeros.
+        The columns of a precomputed kernel are positions among the training samples.
         """
+        if self.function == "precomputed":
+            return rows[:, columns]
+        if self.function == "rbf":
+            return _gaussian.values(rows, columns)
         if callable(self.function):
-            return X
-        X = X.astype(float, copy=False)
-        if self.function != "rbf":
-            return X
-        n, unit = X.shape[0], math.sqrt(2 * self.gamma)
-        origin = _origin(landmarks)
-        if not sparse.issparse(X):
-            X = (X - _dense(origin)) * unit
-            return np.c_[X, np.einsum("ij,ij->i", X, X) / -2, np.ones(n)]
-        X = (X - sparse.csr_array(np.ones((n, 1))) @ sparse.csr_array(origin)) * unit
-        return sparse.hstack([X, np.c_[(X * X).sum(axis=1) / -2, np.ones(n)]], "csr")
-
-    def _values(self, rows: Any, others: Any) -> Array:
-        if callable(self.function):
-            values = np.asarray(_dense(self.function(rows, others)), float)
-            if values.shape != (shape := (length(rows), length(others))):
+            values = np.asarray(_dense(self.function(rows, columns)), float)
+            if values.shape != (shape := (length(rows), length(columns))):
                 raise ValueError(f"kernel(A, B) must have the shape {shape}, not {values.shape}")
             return values
-        if self.function == "rbf":
-            m = rows.shape[1] - 2
-            if rows.size and not sparse.issparse(rows) and rows[:, m].min() < -_FAR:
-                exponents = cdist(rows[:, :m], _dense(others[:, :m]), "sqeuclidean") / -2
-            else:
-                exponents = np.ascontiguousarray(_products(rows[:, np.r_[:m, m + 1, m]], others))
-            _exponentiate(exponents.reshape(-1))
-            return exponents
         with np.errstate(all="ignore"):
-            values = self.gamma * _products(rows, others) + self.coef0
-            return np.tanh(values) if self.function == "sigmoid" else _power(values, self.degree)
+            values = safe_sparse_dot(rows, columns.T, dense_output=True)
+            values *= self.gamma
+            values += self.coef0
+            if self.function == "sigmoid":
+                return np.tanh(values, out=values)
+            for band in _cuts(len(values), _MIN_BATCH):  # or its copies might exceed the cache
+                values[band] = _power(values[band], self.degree)
+            return values
 
 
 class KernelFactor:
@@ -154,25 +161,25 @@ def default_gamma(gamma: str, X: Any, w: Array) -> float:
     return 1 / X.shape[1] / (float(variances.mean() + means.var()) or 1.0)
 
 
-def _origin(landmarks: Any) -> Any:
-    """Return the first landmark, without the features in which sparse landmarks have zeros."""
-    if not landmarks.shape[0]:
-        return np.zeros((1, landmarks.shape[1]))
-    if not sparse.issparse(landmarks):
-        return landmarks[:1]
-    first = landmarks[:1]
-    full = np.bincount(landmarks.indices)[first.indices] == landmarks.shape[0]
-    return sparse.csr_array((first.data * full, first.indices, first.indptr), first.shape)
+def _as_floats(X: Any) -> Any:
+    return X.astype(float, copy=False)
 
 
-def _dense(matrix: Any) -> Any:
-    return matrix.toarray() if sparse.issparse(matrix) else matrix
+def _look_up(matrix: Any, rows: Array, columns: Array) -> Array:
+    if sparse.issparse(matrix) or matrix.dtype not in (np.float32, float):
+        return _dense(matrix[np.ix_(rows, columns)])
+    return _gather(matrix, rows.view(np.uintp), columns.view(np.uintp))
 
 
-def _products(rows: Any, others: Any) -> Array:
-    if sparse.issparse(rows) or sparse.issparse(others):
-        return safe_sparse_dot(rows, others.T, dense_output=True)
-    return rows @ others.T
+@_compiled
+def _gather(matrix: Array, rows: Array, columns: Array) -> Array:
+    """Return a block, several times faster than NumPy's indexing does."""
+    block = np.empty((len(rows), len(columns)), matrix.dtype)
+    for i in range(len(rows)):
+        row = matrix[rows[i]]
+        for j in range(len(columns)):
+            block[i, j] = row[columns[j]]
+    return block
 
 
 def _power(base: Array, degree: int) -> Array:
@@ -181,21 +188,3 @@ def _power(base: Array, degree: int) -> Array:
         return base
     half = _power(base * base, degree // 2)
     return half * base if degree % 2 else half
-
-
-@_compiled
-def _exponentiate(x: Array) -> None:
-    """Overwrite x with exp(min(x, 0)).
-
-    NumPy's exp takes one number at a time on most processors. This compiles to vector instructions.
-    """
-    for i in range(len(x)):
-        octaves = min(max(x[i], _LEAST_EXPONENT), 0.0) * (1 / math.log(2))
-        whole = np.floor(octaves + 0.5)
-        rest = (octaves - whole) * math.log(2)
-        series = 0.0
-        for term in _SERIES:
-            series = series * rest + term
-        # 2^whole is a float64 with just these exponent bits.
-        scale = np.int64(np.int64(np.int32(whole) + 1023) << 52).view(np.float64)
-        x[i] = series * scale if x[i] > _LEAST_EXPONENT else 0.0

@@ -13,7 +13,15 @@ from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.metaestimators import available_if
 
-from msvm_numba import MSVMFit, SimplexGen, _count, _kernel_path, _linear_path, _scalar
+from msvm_numba import (
+    _GAP_PER_EPSILON,
+    MSVMFit,
+    SimplexGen,
+    _count,
+    _kernel_path,
+    _linear_path,
+    _scalar,
+)
 
 from ._calibration import probabilities, splits, temperature
 from ._common import (
@@ -100,7 +108,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
     verbose : bool or int
         Print the loss at each iteration.
     cache_size : float
-        The most megabytes in which to keep kernel values. It changes the time, not the model.
+        The most megabytes for kernel values. It changes the time, not the model.
     gamma_factor : float
         Multiplies `gamma`, so that a grid can try widths around "scale" in any unit.
     probability : bool
@@ -272,7 +280,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
         """Yield the class scores of a batch of samples at a time."""
         assert self._kernel
         vertices = SimplexGen(self.classes_.size)
-        for mapped in self._kernel.times(X, self._landmarks, self.result_.W):
+        for mapped in self._kernel.times(X, self._prepared, self.result_.W):
             yield (mapped + self.result_.t) @ vertices.T
 
     def _prepare(self, X: Any, y: Any, sample_weight: Any) -> Training:
@@ -350,8 +358,9 @@ class MSVMClassifier(Classifier, BaseEstimator):
         path: Callable[..., list[Any]] = partial(_linear_path, training.X)
         settings: Any = {}
         if kernel := training.kernel:
-            path = partial(_kernel_path, kernel.blocks(training.X))
-            settings = {"cache_size": self.cache_size, "definite": kernel.definite}
+            blocks, megabytes = kernel.blocks(training.X, *self._allowances(training, lmds))
+            path = partial(_kernel_path, blocks)
+            settings = {"cache_size": megabytes, "definite": kernel.definite}
         outcomes = path(
             training.y,
             lmds,
@@ -371,6 +380,16 @@ class MSVMClassifier(Classifier, BaseEstimator):
                 message = f"The fit did not converge at lmd={lmd:g}. {advice}"
                 warnings.warn(message, ConvergenceWarning, stacklevel=3)
         return [outcome.fit for outcome in outcomes]
+
+    def _allowances(self, training: Training, lmds: list[float]) -> tuple[float, float]:
+        """Return the megabytes for kernel values, and the error in a value that cannot matter.
+
+        An error changes the loss by a share of up to C times as much.
+        """
+        megabytes = _scalar("cache_size", self.cache_size, lambda x: x > 0, "positive")
+        epsilon = _scalar("epsilon", self.epsilon, lambda x: x >= 0, "finite and at least 0")
+        C = training.rho.max() / (2 * training.y.size * min(lmds))
+        return megabytes, _GAP_PER_EPSILON * epsilon / max(1, C)
 
     def _temperatures(self, training: Training, lmds: list[float]) -> Sequence[float | None]:
         """Calibrate the model of each penalty, if probabilities are wanted."""
@@ -407,7 +426,18 @@ class MSVMClassifier(Classifier, BaseEstimator):
             precomputed = training.kernel.function == "precomputed"
             vectors = np.flatnonzero(result.support)
             self._landmarks = self.support_ if precomputed else training.samples(vectors)
+        self._prepare_landmarks()
         return self
+
+    def _prepare_landmarks(self) -> None:
+        """Do once what each prediction would need of the support vectors."""
+        kernel = getattr(self, "_kernel", None)
+        self._prepared: Any = kernel and kernel.prepared(self._landmarks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {
+            name: value for name, value in super().__getstate__().items() if name != "_prepared"
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Load a pickle. In version 0.1's, a kernel model's W was for a factor of the matrix."""
@@ -419,6 +449,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
             state["_kernel"], state["_landmarks"] = state["_kernel"].migrated()
             state["result_"] = replace(state["result_"], W=coefficients)
         super().__setstate__(state)
+        self._prepare_landmarks()
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

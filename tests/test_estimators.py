@@ -183,7 +183,7 @@ def test_kernels_ignore_the_origin_and_the_unit():
     ("model", "table", "cause"),
     [
         (MSVMClassifier(kernel="sigmoid"), blobs(10_001)[0], "negative eigenvalues.*10,000"),
-        (MSVMClassifier(kernel=lambda A, B: A @ A.T), blobs(99)[0], "must have the shape"),
+        (MSVMClassifier(kernel=lambda A, B: A * B), blobs(99)[0], "must have the shape"),
         (MSVMClassifier(kernel="precomputed"), X, "square"),
         (MSVMClassifier(kernel="precomputed"), X[:5], "symmetric"),
         (MSVMClassifier(kernel="precomputed"), -np.eye(6), "no positive eigenvalue"),

@@ -9,9 +9,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.spatial.distance import cdist
-from sklearn.metrics.pairwise import pairwise_kernels
+from sklearn.datasets import load_digits
+from sklearn.metrics.pairwise import additive_chi2_kernel, pairwise_kernels
 
-from msvm_crda_extras import MSVMClassifier, MSVMClassifierCV, _kernels
+from msvm_crda_extras import MSVMClassifier, MSVMClassifierCV, _gaussian
+from tests import naive
 from tests.memory import peak
 from tests.strategies import blobs
 
@@ -138,8 +140,44 @@ def test_verbose_shows_each_iteration(capsys):
     assert len(capsys.readouterr().out.splitlines()) == model.n_iter_
 
 
-def test_the_exponential_is_as_accurate_as_its_argument():
-    x = -np.r_[0, np.geomspace(1e-18, 699, 4001), 1e9]
-    found = x.copy()
-    _kernels._exponentiate(found)
-    assert np.all(abs(found - np.exp(x)) <= 4e-16 * (1 - x) * np.exp(x))
+@pytest.mark.parametrize(("dtype", "least"), [(np.float64, 699), (np.float32, 59)])
+def test_the_exponential_is_as_accurate_as_its_argument(dtype, least):
+    x = -np.r_[0, np.geomspace(1e-18, least, 4001)].astype(dtype)
+    found, true = x[None].copy(), np.exp(x.astype(float))
+    _gaussian._exponentiate(found, np.zeros(1, dtype), 0 * x)
+    assert np.all(abs(found - true) <= 2 * np.finfo(dtype).eps * (1 - x) * true)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("form", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize(
+    ("m", "cache_size"), [(4, 1000), (150, 1000), (150, 1)], ids=["cheap", "whole", "in tiles"]
+)
+@pytest.mark.parametrize(("epsilon", "lmd"), [(1e-6, "auto"), (1e-10, "auto"), (1e-6, 1e-6)])
+def test_the_precision_of_the_values_keeps_epsilons_promise(epsilon, lmd, m, cache_size, form):
+    X, y = blobs(600, m, 3, 4 / m**0.7)
+    X *= 1 - 4 / m < X
+    model = MSVMClassifier(kernel="rbf", epsilon=epsilon, lmd=lmd, cache_size=cache_size)
+    model.set_params(gamma=1 / m).fit(form(X + 1e4 * np.eye(m)[0]), y)
+    matrix = np.exp(-model.gamma_ * cdist(X, X, "sqeuclidean"))
+    least = MSVMClassifier(kernel="precomputed", epsilon=0, lmd=lmd).fit(matrix, y).result_.loss
+    values, W = matrix[:, model.support_], model.result_.W
+    V = np.vstack([model.result_.t, W])
+    loss = naive.loss(np.c_[np.ones(600), values], y, 1, model.p, model.kappa, 0, V)
+    loss += model.lmd_ * np.vdot(W, values[model.support_] @ W)
+    assert loss == pytest.approx(least, rel=30 * epsilon)
+
+
+@pytest.mark.parametrize("fitted", [np.asarray, sparse.csr_array])
+@pytest.mark.parametrize("name", ["rbf", "poly"])
+def test_one_row_gets_its_scores_in_either_form(name, fitted):
+    model = MSVMClassifier(kernel=name).fit(fitted(X * (X > 0) + [0, 0, 0, 5]), y)
+    scores = model.decision_function(X)
+    for form in np.asarray, sparse.csr_array:
+        assert_allclose(model.decision_function(form(X[7:8])), scores[7:8], atol=1e-10)
+
+
+@pytest.mark.compiled
+def test_the_additive_chi2_kernel_keeps_only_support_vectors():
+    X, y = load_digits(return_X_y=True)
+    assert MSVMClassifier(kernel=additive_chi2_kernel).fit(X[:500], y[:500]).support_.size < 250

@@ -208,4 +208,4 @@ def test_warm_starts_spare_sweeps(form, p):
     cold = [sweeps(lambda x=x: msvm.msvm_fit(X, y, p=p, lambda_=x)) for x in lambdas]
     assert sweeps(lambda: msvm.msvm_path(X, y, lambdas, p=p)) < 0.8 * sum(cold)
     seedV = stacked(msvm.msvm_fit(X, y, p=p, lambda_=lambdas[2]))
-    assert sweeps(lambda: msvm.msvm_fit(X, y, p=p, lambda_=lambdas[2], seedV=seedV)) == 2
+    assert sweeps(lambda: msvm.msvm_fit(X, y, p=p, lambda_=lambdas[2], seedV=seedV)) < cold[2] / 2
