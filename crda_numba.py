@@ -34,7 +34,6 @@ from dataclasses import MISSING, dataclass, field, fields, replace
 from functools import cached_property
 from itertools import pairwise
 from numbers import Number, Real
-from string import ascii_letters
 from typing import Any, NamedTuple
 
 import numba
@@ -67,6 +66,7 @@ MAX_ENTRIES = 200_000_000  # features x samples, unless backward selection scree
 MAX_SHORTER_SIDE = 8_000  # the lesser of the two, which is the Gram matrix's size
 MAX_COEFFICIENTS = 10_000_000  # features x classes
 MAX_SCORES = 500_000_000  # the held-out scores of a search
+MAX_COPIED = 1_000_000_000  # dense values that are not floats laid out sample by sample
 MAX_SAMPLES = 10_000_000
 MAX_NK = 10_000
 MAX_MAGNITUDE = 1e150  # sums of squares of larger values overflow
@@ -385,10 +385,6 @@ def crda(
         "threshold" is the published method, which ranks the features once. "backward" drops
         them in steps, in which the classes take turns to keep one, and solves for B again each
         time. It gives better short lists, and screens large data first, so it takes any size.
-
-    Returns
-    -------
-    CRDAResult
     """
     names, X, classes, y = _training(X, y, folds=folds)
     p, n = np.shape(X)
@@ -467,10 +463,6 @@ def CRDA0(
         As for `crda`, but the class shares by default.
     B, M : array_like, (p, G), optional
         Both or neither: the results of `CRDA_coefmat`, which then need not be computed.
-
-    Returns
-    -------
-    CRDA0Result
     """
     if (B is None) != (M is None):
         raise ValueError("B and M must be given together; pass both or neither")
@@ -509,10 +501,6 @@ def CRDA_coefmat(
         As for `crda`.
     M : array_like, (p, G), optional
         Used in place of the class means, also as the centres of the residuals.
-
-    Returns
-    -------
-    Coefficients
     """
     _, X, classes, y = _training(X, y)
     table = _table(X)
@@ -541,10 +529,6 @@ def hard_threshold(
         Rows of equal length keep their order.
     Ind
         Has no effect, as in R.
-
-    Returns
-    -------
-    Thresholded
     """
     B, q = _matrix("B", B), _selector(q)
     if q == "var" and B.shape[1] < 2:
@@ -556,7 +540,7 @@ def hard_threshold(
 
 
 def crda_regparam(X: ArrayLike, centerX: bool = True) -> float:
-    """Estimate `al`, the weight of the sample covariance, by the Ell2-RSCM formula.
+    """Estimate `al`, the weight of the sample covariance in [0, 1), by the Ell2-RSCM formula.
 
     Parameters
     ----------
@@ -564,11 +548,6 @@ def crda_regparam(X: ArrayLike, centerX: bool = True) -> float:
         Features x samples, with at least 4 samples.
     centerX : bool
         Subtract each feature's mean first.
-
-    Returns
-    -------
-    float
-        In [0, 1).
     """
     return _regparam(_table(_shaped(X)), _flag("centerX", centerX))
 
@@ -1078,12 +1057,10 @@ def _validate_backward(data: "_Data", folds: Array, grid: Array, options: _Optio
     for table, temperature, found in zip(scores, temperatures, labels, strict=True):
         _first_of_the_best(np.ascontiguousarray((table + temperature * log_prior).T), found)
     cverr, cvse = _error_rates(labels[:, None] != y, folds)
-    # The most probable K under a prior in proportion to 1 / (n + K). Among lists much longer
-    # than n, one twice as long must make the held-out labels twice as likely.
-    costs = losses.sum(axis=1) + np.log(y.size + grid)
+    costs = losses.sum(axis=1) / sampled.size
     if options.kgrid is None:  # neighbours on the ladder are alike, so their sum is less noisy
         costs = np.convolve(np.pad(costs, 1, "edge"), np.ones(3), "valid")
-    row = int(costs.argmin())
+    row = int(np.argmax(costs <= costs.min() + _PRECISION))
     kept = np.array([features[row] for features in lists])
     return _Validation(row, 0, cverr, cvse, labels[row], kept, temperatures.item(row), losses[row])
 
@@ -1176,7 +1153,7 @@ def _moments(X: _Table, rows: Array, y: Array, centred: bool = True) -> _Moments
     if centred:  # measured from one of its values, a constant feature is exactly zero
         first = _block(X, rows[:1], np.arange(X.p), y[:1] * 0, first[None], np.ones(X.p))[0]
     _add_by_class(X.values, X.starts, X.columns, rows, y, first, means, sizes, stored)
-    if X.columns is not None:
+    if X.columns is not None:  # add what the zeros of sparse data give, here and below
         means -= (counts[:, None] - stored) * first
         sizes += np.abs(first)
     shift = means.sum(axis=0) / n if centred else 0.0
@@ -1188,7 +1165,6 @@ def _moments(X: _Table, rows: Array, y: Array, centred: bool = True) -> _Moments
     _add_powers(X.values, X.starts, X.columns, rows, centre, units, squares, fourths)
     if X.columns is not None:
         zeros, square = n - stored.sum(axis=0), (centre * units) ** 2
-        np.putmask(square, zeros == 0, 0)
         squares += zeros * square
         fourths += zeros * square**2
     kurtoses = np.where(squares > 0, n * fourths * _reciprocals(squares**2) - 3, 0)
@@ -1468,6 +1444,7 @@ def _first_of_the_best(scores: Array, labels: Array) -> None:
     """Label each column of `scores`, classes x samples. A tie goes to the first class."""
     G, n = scores.shape
     top = scores[0].copy()
+    labels[:] = 0  # for scores that overflowed
     for g in range(1, G):
         for i in range(n):
             top[i] = max(top[i], scores[g, i])
@@ -1493,7 +1470,7 @@ def _sharpness(scores: Array, y: Array, weights: Array, doubt: float, losses: Ar
                 leads += scores[i, g] - scores[i, y[i]]
                 typical_lead += abs(scores[i, g] - scores[i, y[i]]) / (n * G)
         target_lead += weights[i] * doubt * leads / rivals
-    if typical_lead < _TIE:  # all classes tie, at any temperature
+    if not _TIE < typical_lead < np.inf:  # all classes tie at any temperature, or scores overflow
         _log_losses(scores, y, weights, 1.0, losses)
         return 1.0
     beta = _FLATTEST / typical_lead
@@ -1785,7 +1762,7 @@ def _ids(name: str, ids: Any, n: int) -> Array:
     ids = ids if ids.dtype.kind in "OUS" else _numbers(name, ids)
     different, numbers = np.unique(ids, return_inverse=True)
     if different.size < 2:
-        raise ValueError(f"{name} must hold at least two different {name}")
+        raise ValueError(f"{name} must hold at least two different ids")
     return numbers
 
 
@@ -1809,10 +1786,14 @@ def _check_search(p: int, y: Array, options: _Options) -> None:
 
 def _sparse(name: str, X: Any) -> Any:
     """Convert to a CSC array of finite entries, with repeated ones added up. Copy only if due."""
-    if not (X.format == "csc" and X.dtype in _FLOATS and X.has_canonical_format):
-        entries = X.tocoo()
-        values = _real(name, entries.data).astype(float)
-        X = sparse.csc_array((values, (entries.row, entries.col)), X.shape)
+    if X.format != "csc":
+        X = X.tocoo()
+        X = sparse.csc_array((_real(name, X.data).astype(float), (X.row, X.col)), X.shape)
+    X = sparse.csc_array(X)  # shares the data, but not what SciPy remembers of their order
+    if X.dtype not in _FLOATS or not X.has_canonical_format:
+        values = _real(name, X.data).astype(float)
+        X = sparse.csc_array((values, X.indices.copy(), X.indptr.copy()), X.shape)
+        X.sum_duplicates()
     entry = _first_missing(name, X.data)
     if entry is not None:
         column = int(X.indptr.searchsorted(entry, "right")) - 1
@@ -1842,6 +1823,10 @@ def _table(X: Any, screen: int | None = None) -> _Table:
     if sparse.issparse(X):
         X = _sparse("X", X)
         return _Table(X.data, X.indptr, X.indices, n, p)
+    if not (isinstance(X, np.ndarray) and X.dtype in _FLOATS and X.flags.f_contiguous):
+        _check_limit(
+            "The size of a dense X that must be copied", p * n, MAX_COPIED, "make it sparse"
+        )
     X = _numbers("X", X)
     values = np.ascontiguousarray(X.T, X.dtype if X.dtype in _FLOATS else float).ravel()
     return _Table(values, np.arange(n + 1) * p, None, n, p)
@@ -1925,8 +1910,8 @@ def _locate(features: Array, trained: Any, given: Array) -> Array:
 
 def _count_up(names: list[str]) -> bool:
     """Tell whether the names end in numbers that rise by one, as 0, 1, 2 or V2, V3, V4 do."""
-    numbers = (name.lstrip(ascii_letters + "_ ") for name in names)
-    return all(a.isdecimal() and b == str(int(a) + 1) for a, b in pairwise(numbers))
+    numbers = (name[len(name.rstrip("0123456789")) :] for name in names)
+    return all(a and b and int(b) == int(a) + 1 for a, b in pairwise(numbers))
 
 
 def _matrix(name: str, B: Any, p: int | None = None, G: int | None = None) -> Array:

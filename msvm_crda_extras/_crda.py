@@ -98,8 +98,10 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
         with all_or_nothing(self):
             _check_order("X", _sample_ids(X), 0, y=y, groups=groups)
             values = _values(X)
-            # `crda` checks sparse data itself, and needs no copy of them.
-            values, y = training_data(self, values, y, convert=not sparse.issparse(values))
+            # Sparse data need no copy, unless it is to name the place of a missing value.
+            is_ready = sparse.issparse(values) and values.format == "csr"
+            is_ready = is_ready and np.isfinite(values.data).all()
+            values, y = training_data(self, values, y, convert=not is_ready)
             self._columns = _feature_names(X, axis=-1)
             if self._columns is not None and all(isinstance(name, str) for name in self._columns):
                 self.feature_names_in_ = self._columns  # also of an AnnData, or if some repeat

@@ -180,14 +180,14 @@ def test_a_class_from_one_donor_gets_the_features_it_needs():
 def test_a_splitter_gets_X_as_given():
     class ByIndex:
         def split(self, X, y, groups):
-            for held in X.index.to_numpy() % 3 == np.arange(3)[:, None]:
+            for held in (X.index.isin(X.index[first::3]) for first in range(3)):
                 yield np.flatnonzero(~held), np.flatnonzero(held)
 
     expected = crda(X.T, y, folds=np.arange(45) % 3, selection="backward").cverr
     assert_allclose(CRDAClassifier(cv=ByIndex()).fit(TABLE, y).result_.cverr, expected)
 
 
-@pytest.mark.parametrize("name", [int, str, "V{}".format])
+@pytest.mark.parametrize("name", [int, "V{}".format, "x.{:03}".format])
 @pytest.mark.parametrize(("trained", "given"), [(1, 0), (0, 1), (2, 1)])
 def test_numbered_columns_that_are_shifted_are_refused(name, trained, given):
     study, cohort = (
@@ -230,6 +230,14 @@ def test_numpy_may_raise_on_every_floating_point_error(selection):
         assert_allclose(result.predict_proba(1e4 * flat).max(axis=1), 1)
 
 
+@each_selection
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_held_out_scores_that_overflow_do_not_stop_the_search(selection):
+    wild = 1e-100 * X.T
+    wild[:, 0] = 1e150 * np.sign(wild[:, 0])
+    assert np.isfinite(crda(wild, y, scale=False, selection=selection).cverr).all()
+
+
 def test_ties_among_more_features_than_an_int32_can_square():
     sizes = np.arange(50_000) // 2
     ranking = crda_numba.hard_threshold(sizes[:, None]).Ind
@@ -249,6 +257,17 @@ def test_sparse_data_give_the_dense_model(form):
     for call in lambda: crda(form(holed), y), lambda: model.result_.predict(form(holed)):
         with pytest.raises(ValueError, match=r"missing.*row 3, column 7"):
             call()
+    with pytest.raises(ValueError, match=r"missing.*row 7, column 3"):
+        CRDAClassifier().fit(form(holed.T), y)
+
+
+def test_sparse_entries_may_repeat_and_be_in_any_order():
+    order = np.random.default_rng(0).permutation(120) % 60
+    halves = X.astype("float32")[:, order] / 2
+    jumbled = sparse.csr_array((halves.ravel(), np.tile(order, 45), np.arange(46) * 120))
+    model, dense = (CRDAClassifier().fit(form, y) for form in (jumbled, X.astype("float32")))
+    assert_allclose(model.result_.B, dense.result_.B)
+    assert_array_equal(jumbled.indices[:120], order)
 
 
 @pytest.mark.compiled
@@ -280,6 +299,7 @@ for call, cause in [
     (lambda: crda(tall, y, selection="backward"), "held-out scores"),
     (lambda: crda(huge, y[:40_000], selection="backward"), "held-out scores"),
     (lambda: crda(huge, y[:40_000] % 2, kgrid=9000, selection="backward"), "smaller K"),
+    (lambda: crda(np.broadcast_to(1, (10**5, 10**5)), y[: 10**5] % 2, selection="backward"), "cop"),
     (lambda: crda(tall, y, nK=10**9), "nK"),
 ]:
     with pytest.raises(ValueError, match=cause):
