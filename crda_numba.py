@@ -87,6 +87,7 @@ _LEAST_AL = 0.3  # genes that are nearly all zero would drive the estimate of al
 # The rules of calibration
 _CALIBRATION_CELLS = 2**16  # samples x classes that are enough to fit a temperature
 _FLATTEST = 1e-3  # the least typical log odds, so that probabilities keep the scores' order
+_NEWTON_STEPS = 200  # far more than a temperature needs; a compiled loop cannot be interrupted
 
 # Tolerances
 _TIE = 1e-12  # numbers this close (relative to their size, or log odds) differ only by rounding
@@ -1475,7 +1476,7 @@ def _sharpness(scores: Array, y: Array, weights: Array, doubt: float, losses: Ar
         return 1.0
     beta = _FLATTEST / typical_lead
     low, high = beta, np.inf
-    while True:
+    for _ in range(_NEWTON_STEPS):
         expected_lead, curvature = _log_losses(scores, y, weights, beta, losses)
         slope = expected_lead - target_lead
         if slope > 0:
@@ -1483,12 +1484,13 @@ def _sharpness(scores: Array, y: Array, weights: Array, doubt: float, losses: Ar
         else:
             low = beta
         step = -slope / curvature if curvature > 0 else np.inf
-        if not min(high - low, abs(step)) > _PRECISION * beta:
-            return beta
+        if min(high - low, abs(step)) <= _PRECISION * beta:
+            break
         if low < beta + step < high:
             beta += step
         else:
-            beta = 2 * low if high == np.inf else math.sqrt(low * high)
+            beta = 2 * low if high == np.inf else math.sqrt(low) * math.sqrt(high)
+    return beta
 
 
 @_compiled
