@@ -54,13 +54,17 @@ def search() -> None:
 def other_version(path: str) -> None:
     other = sys.modules["other_crda"] = ModuleType("other_crda")
     SourceFileLoader("other_crda", path).exec_module(other)
-    table("CRDA's default search on logged data", "data", "ours", "the other version", "ratio")
-    for name in LOGGED:
-        X, y = gene_set(name)
-        calls = [partial(fit, np.ascontiguousarray(X.T), y) for fit in (crda, other.crda)]
-        calls[1]()  # compiles
-        mine, theirs = race(*calls, budget=2)
-        row(name, ms(mine), ms(theirs), times(mine / theirs))
+    selections = "threshold", "backward"
+    table("Our time, and its ratio to the other version's", "data", *selections)
+    tall = {"Gaussian, tall": gaussian(200_000, 50, 5)}
+    for name, (X, y) in ({name: gene_set(name) for name in LOGGED} | tall).items():
+        cells = []
+        for selection in selections:
+            calls = [partial(fit, X.T, y, selection=selection) for fit in (crda, other.crda)]
+            calls[1]()  # compiles
+            mine, theirs = race(*calls, budget=2)
+            cells.append(f"{ms(mine)}, {times(mine / theirs)}")
+        row(name, *cells)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""CRDA beside glmnet on twelve gene sets, and on tables whose features are in mixed units.
+"""CRDA beside glmnet on twelve gene sets.
 
 All tuning happens inside the outer folds, which are the same for every method.
 Run alone, it takes the number of outer repeats: python -m benchmarks.genes 1
@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from sklearn.model_selection import RepeatedStratifiedKFold
-from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from benchmarks import peers
-from benchmarks.datasets import real
+from benchmarks.cells import LEAST_PROBABILITY
 from benchmarks.gene_sets import GENE_SETS, gene_set
 from benchmarks.measure import mean, ms, row, table, times
 from msvm_crda_extras import CRDAClassifier
@@ -28,14 +27,8 @@ OURS: dict[str, dict[str, Any]] = {
     "CRDAClassifier()": {},
     "CRDAClassifier(K=30)": {"K": 30},
     "crda": {"selection": "threshold"},
-    "crda, R's scale": {"selection": "threshold", "scale": False},
 }
 GLMNET = {"elastic net": 0.5, "lasso": 1.0}  # its alpha
-MIXED_UNITS = [
-    *("wine", "breast_cancer", "iris", "vehicle", "segment", "spambase"),
-    *("contraceptive", "marketing", "magic", "vowel", "sonar"),
-]
-LEAST_PROBABILITY = 1e-15  # keeps a log loss finite
 SURE = 0.99
 
 # Given masks of the test samples, a method returns what `peers.glmnet` does.
@@ -51,17 +44,14 @@ class Score(NamedTuple):
     sure_mistakes: int
 
 
-def ours(
-    X: NDArray, y: NDArray, held: NDArray, standardised: bool = False, **options: Any
-) -> list[dict[str, Any]]:
+def ours(X: NDArray, y: NDArray, held: NDArray, **options: Any) -> list[dict[str, Any]]:
     results = []
     for out in held:
-        Z = StandardScaler().fit(X[~out]).transform(X) if standardised else X
-        train, labels = Z[~out], y[~out]
+        train, labels = X[~out], y[~out]
         start = perf_counter()
         model = CRDAClassifier(**options).fit(train, labels)
         seconds = perf_counter() - start
-        probabilities = model.predict_proba(Z[out])
+        probabilities = model.predict_proba(X[out])
         results.append({"probabilities": probabilities, "genes": model.K_, "seconds": seconds})
     return results
 
@@ -118,21 +108,6 @@ def fit_times(*columns: list[Score]) -> None:
     for study, own, *others in [*rows, ("geometric mean", mean(mine), mean(net), mean(lasso))]:
         cells = [cell for other in others for cell in (ms(other), times(other / own))]
         row(study, ms(own), *cells)
-
-
-def units(repeats: int = 1) -> None:
-    methods = {
-        f"{name}, {form}": partial(ours, standardised=form == "standardised", **OURS[name])
-        for name in ("CRDAClassifier()", "crda", "crda, R's scale")
-        for form in ("raw", "standardised")
-    }
-    table("Error on tables in mixed units", "data", *methods)
-    errors = []
-    for name in MIXED_UNITS:
-        X, y = real(name, scaled=False)
-        errors.append([score(method, X, y, repeats).error for method in methods.values()])
-        row(name, *(f"{error:.1%}" for error in errors[-1]))
-    row("mean", *(f"{error:.1%}" for error in np.mean(errors, axis=0)))
 
 
 if __name__ == "__main__":
