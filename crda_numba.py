@@ -16,7 +16,7 @@ p features, n samples and G classes.
 (7, ['ill'])
 
 To check the code against the paper, read the section "The paper's method". The sections
-after it choose K, calibrate the probabilities, and read the data.
+after it add backward selection, choose K, calibrate the probabilities, and read the data.
 
 M. N. Tabassum and E. Ollila, "Compressive Regularized Discriminant Analysis of
 High-Dimensional Data with Applications to Microarray Studies", ICASSP (2018).
@@ -267,7 +267,7 @@ class CRDAResult(CRDA0Result):
     Attributes
     ----------
     q : str or float
-        The selector chosen.
+        The selector chosen. Backward selection uses none.
     regparam : float
         The `al` used.
     kgrid : ndarray
@@ -1295,7 +1295,8 @@ def _forgiving(access: Callable[..., Any], empty: Callable[[], None]) -> Callabl
 
 # ---- Compiled loops -----------------------------------------------------------------------------
 #
-# The first three read a `_Table`. Each is compiled apart for dense and for sparse data.
+# The first three read a `_Table`. Its fields come one by one, so that Numba drops the branches on
+# `columns` when it compiles for dense data.
 
 _FASTMATH = False  # scores of -inf must keep their meaning
 

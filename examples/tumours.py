@@ -1,6 +1,6 @@
 """Report a gene signature for Khan's tumours, and score a new cohort from its genes alone.
 
-Writes signature.csv and tumours.png. Needs pandas and the extras [sklearn,plots].
+Writes signature.csv, model.csv and tumours.png. Needs pandas and the extras [sklearn,plots].
 """
 
 import matplotlib.pyplot as plt
@@ -27,9 +27,10 @@ print(f"Its log loss: {log_loss(tumour, chances):.2f}\n")
 # The gene table. A difference is a class's mean less the overall mean, in standard deviations.
 signature = pd.DataFrame(model.result_.summary()).set_index("feature")
 signature.to_csv("signature.csv")
+pd.DataFrame(model.result_.scoring_table()).to_csv("model.csv", index=False)  # the whole model
 differences = signature.filter(like="difference").set_axis(model.classes_, axis=1)
 print(f"The signature has {model.K_} of {len(genes)} genes. The first ten, and their differences:")
-print(differences.join(signature["share of folds"]).head(10).round(1), "\n")
+print(differences.join(signature[["marks", "share of folds"]]).head(10).round(1), "\n")
 
 # Another lab measures only those genes.
 cohort = pd.DataFrame(Xt, columns=genes)[sorted(signature.index)]

@@ -39,7 +39,7 @@ def cells(n, p, shares, seed=0):
 @few
 @given(seeds, st.integers(2, 3))
 def test_screening_leaks_nothing(seed, G):
-    """Screened once for all folds, such noise would give a held-out error near zero."""
+    """Screened once for all folds, such noise would give a held-out error far below chance."""
     rng, y = np.random.default_rng(seed), np.arange(60) % G
     with screened_to(16):
         fits = [crda(rng.normal(size=(1000, 60)), y, selection="backward") for _ in range(4)]

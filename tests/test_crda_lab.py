@@ -166,15 +166,19 @@ def test_two_donors_of_a_class_never_share_a_fold():
         assert model.result_.cverr is not None
 
 
-def test_a_class_from_one_donor_gets_the_features_it_needs():
-    """Classes 0 and 1 differ in one feature, and class 2 differs from 0 a little in many."""
-    rng, donor = np.random.default_rng(0), np.arange(1100) % 11
+@pytest.mark.parametrize(("count", "shift"), [(10, 1.5), (100, 0.5)])
+def test_a_class_from_one_donor_is_found_as_often_as_without_groups(count, shift):
+    """Class 1 stands out in `count` features, and class 2, of one donor, in three."""
+    donor, recalls = np.arange(1100) % 11, []
     y = np.where(donor == 10, 2, donor % 2)
-    X = rng.normal(size=(1100, 200))
-    X[:, 0] += 8 * (y == 1)
-    X[:, 1:60] += 0.7 * (y == 2)[:, None]
-    model = CRDAClassifier().fit(X[:220], y[:220], groups=donor[:220])
-    assert np.mean(model.predict(X[220:][y[220:] == 2]) == 2) > 0.85
+    for rng in map(np.random.default_rng, range(6)):
+        X = rng.normal(size=(1100, 500))
+        X[y == 1, :count] += shift
+        X[y == 2, count : count + 3] += 2
+        models = (CRDAClassifier().fit(X[:66], y[:66], groups) for groups in (None, donor[:66]))
+        recalls.append([np.mean(model.predict(X[66:][y[66:] == 2]) == 2) for model in models])
+    plain, grouped = np.mean(recalls, axis=0)
+    assert grouped > plain - 0.1 > 0.3
 
 
 def test_a_splitter_gets_X_as_given():

@@ -166,6 +166,7 @@ def test_a_common_shift_and_scale_change_nothing(selection, problem, shift, scal
 def test_permuting_features_and_samples_changes_nothing(selection, problem, seed):
     X, y, folds = problem
     rng = np.random.default_rng(seed)
+    folds = crda_numba._share_out(folds, y)  # which deals out samples in their order
     rows, columns = rng.permutation(len(X)), rng.permutation(y.size)
     plain = crda(X, y, X, folds=folds, selection=selection)
     other = crda(
