@@ -431,6 +431,10 @@ def _forgiving(access: Callable[..., Any], empty: Callable[[], None]) -> Callabl
 # ---- End of the shared part ----------------------------------------------------------------------
 
 
+# For the innermost loops, which make no arrays. They run a third faster if they count no references.
+_inlined = partial(_compiled, forceinline=True, _nrt=False)
+
+
 # ---- The paper's method --------------------------------------------------------------------------
 
 _PLAIN_STEPS = 51  # after these, the paper doubles each step
@@ -518,7 +522,7 @@ def huber_hinge(q: ArrayLike, kappa: float) -> Any:
 def _hinge(depth: float, kappa: float) -> tuple[float, float]:
     """Return h(q) and -h'(q), given the depth 1 - q, which keeps its digits near 0."""
     width = kappa + 1
-    inside = 0.0 if depth < 0 else depth if depth < width else width
+    inside = min(max(depth, 0.0), width)
     slope = inside / width
     return slope * (depth - inside / 2), slope
 
@@ -987,7 +991,7 @@ _BLOCK_CELLS = 2**19  # the fewest numbers in a block of objects, the unit of wo
 _BLOCK_RATIO = 4  # and the fewest for each number that the block returns
 _THREADED_BLOCKS = 3  # the fewest blocks that are worth threads
 _MARGIN_CELLS = 4  # the numbers that go with one margin
-_MIN_TILE, _MAX_TILE = 32, 256  # rows per call to BLAS: worth the call, and within the cache
+_MIN_TILE, _MAX_TILE = 32, 500  # rows per call to BLAS: worth the call, and within the cache
 _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
 _SPARSE_COST = 8  # a multiplication by a sparse entry, in multiplications by BLAS
 _GATHER_COST = 20  # copying an entry of a dense row, in the same unit
@@ -1168,16 +1172,13 @@ class _Features:
     csr: Arrays | None = None
     row_cost: float  # of a product with one row, in multiplications by BLAS
     gram_cost: float  # and of its product with itself
+    column_squares: Any  # the mean square of each feature
     layout: Any  # the order in memory of a theta that is read along a row
-
-    def column_squares(self) -> Array:
-        """Return the mean square of each feature."""
-        raise NotImplementedError
 
     @cached_property
     def spread(self) -> float:
         """An object's mean |x|^2."""
-        return float(self.column_squares().sum())
+        return float(self.column_squares.sum())
 
     def tile(self, cost: int) -> int:
         """Say how many rows, at `cost` multiplications each, to give BLAS at once."""
@@ -1214,6 +1215,7 @@ class _Dense(_Features):
     def take(self, rows: Array) -> "_Dense":
         return _Dense(self.Z[rows])
 
+    @cached_property
     def column_squares(self) -> Array:
         return np.einsum("ij,ij->j", self.X, self.X) / self.n
 
@@ -1247,6 +1249,7 @@ class _Sparse(_Features):
     def _squared(self) -> Matrix:
         return sparse.csr_array((self.X.data**2, self.X.indices, self.X.indptr), self.X.shape)
 
+    @cached_property
     def column_squares(self) -> Array:
         return np.ones(self.n) @ self._squared() / self.n
 
@@ -1614,7 +1617,6 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
 _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
 _FEW_OBJECTS = 500  # up to here the last digits cost almost nothing, so any tolerance gets them
 _MAX_SERIAL = 600  # the order of the largest that is factored without LAPACK, beside threads
-_BARGAIN = 5  # blocks for the classes are used if the true Hessian costs this many times as much
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SHORT_PRICE = 0.4  # what such a step counts towards a new Hessian, in factorizations
@@ -1623,7 +1625,7 @@ _INTERCEPT_RIDGE = 1e-10  # times L: keeps its system regular where its slope is
 _LIFTS = 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0  # of a diagonal, if rounding makes a matrix indefinite
 _STIFF = 1e12  # curvature over the penalty's, beyond which Woodbury's identity loses all digits
 _INTERCEPT_REACHES, _INTERCEPT_STIFFNESS = 100, 1e7  # so they also limit the intercept's rate there
-_FLAT_SLOPE = 0.3  # a line search ends at this share of the first slope
+_FLAT_SLOPE = 0.6  # a line search ends at this share of the first slope
 _MAX_PROBES = 60
 _MAX_STEP = 100  # times Newton's; a longer one would magnify the rounding in the margins
 _LONGER, _SHORTER = 4, 8  # the factors by which a line search looks for a bracket
@@ -1631,7 +1633,6 @@ _LONGEST = 10  # the most by which Newton's guess may lengthen a step there
 _FIRST_WIDTH = 1.01  # margins start at 0, which must lie on the curved part
 _WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width changes
 _FAR = 0.01  # a gain above this share of the errors shows that the optimum is far
-_SETTLED = 0.1  # a width is done with when the gain is this share of what widening hides
 _PROGRESS = 0.5  # an iteration is not idle if the gradient's square falls to this share
 _IDLE_HESSIAN, _IDLE_WIDTH = 2, 3  # the idle iterations after which these are renewed
 _IDLE_EXACT, _IDLE_ESTIMATED = 8, 200  # and after which the search ends, by the kind of Hessian
@@ -1698,10 +1699,10 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         yield true, done
 
         width = wide.model.width
-        hidden = min(point.errors, true.errors - point.errors)
+        hidden = min(point.errors, true.errors - point.errors)  # by the widening
         if not narrowed and inverse.exact and 0 < step < _SHORT and gain > _FAR * point.errors:
             width = min(_WIDEN * width, MAX_MAGNITUDE)
-        elif wide is not loss and (idle > _IDLE_WIDTH or gain <= _SETTLED * hidden):
+        elif wide is not loss and (idle > _IDLE_WIDTH or gain <= hidden):
             if point.errors > 0 and not _is_resolved(point, 2 * _NARROW):
                 return point  # a narrower hinge could not be resolved
             width /= _NARROW
@@ -1810,9 +1811,8 @@ def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> t
 class _InverseHessian:
     """An estimate of the inverse Hessian: a factored matrix, corrected by L-BFGS.
 
-    The first matrix treats all classes alike and is cheap. A better one replaces it whenever the
-    iterations made since have cost as much as factoring that one does: first a block for each
-    class, then the true Hessian.
+    The first matrix treats all classes alike and is cheap. The true Hessian replaces it whenever
+    the iterations since the last renewal have cost as much as factoring that does.
     """
 
     def __init__(self) -> None:
@@ -1820,23 +1820,16 @@ class _InverseHessian:
         self.steps: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
         self.exact = False  # whether it is the true Hessian's inverse at this point
         self.paid = 0.0  # the share of the true Hessian's cost
-        self.paid_for_classes = 0.0
 
     def renew(self, loss: _Loss, point: _Point) -> None:
         """Factor the Hessian at `point`, if that is due."""
         costs = _newton_costs(loss, len(point.Q), point.curved)
         least = min(costs.whole, costs.margins)
         self.paid += costs.iteration / least
-        if _BARGAIN * costs.classes < least:
-            self.paid_for_classes += costs.iteration / costs.classes
         self.exact = self.paid >= 1 and least < math.inf
         if self.exact:
             self.paid = 0.0
-            self.paid_for_classes = -math.inf
             factor = _factor_whole if costs.whole <= costs.margins else _factor_margins
-        elif self.paid_for_classes >= 1:
-            self.paid_for_classes = 0.0
-            factor = _factor_classes
         elif self.solve is None:
             smaller = min(point.curved, _MAX_FACTOR) >= loss.data.M or costs.whole < costs.margins
             factor = _factor_average if smaller else _factor_margins
@@ -2001,7 +1994,7 @@ def _hessian(
     return H
 
 
-@_compiled
+@_inlined
 def _add(total: Array, factor: float, more: Array) -> None:
     for j in range(len(more)):
         total[j] += factor * more[j]
@@ -2019,20 +2012,6 @@ def _factor_average(loss: _Loss, point: _Point, ridge: Array) -> Solve:
 
     L = _cholesky(lambda: loss.sum(block_gram, K)[0] + np.diag(ridge))
     return lambda b: lapack.dpotrs(L, b, lower=True)[0]
-
-
-def _factor_classes(loss: _Loss, point: _Point, ridge: Array) -> Solve:
-    """Factor the Hessian's diagonal blocks. With many classes, the others are small."""
-    data = loss.data
-    rows, y, _, weights, _ = _curvature(loss, point, 0, data.n)
-    weights[y, np.arange(y.size)] = weights.sum(axis=0)
-
-    def block(weight: Array) -> Array:
-        curved = rows[weight > 0], weight[weight > 0]
-        return _gram(data.dense, data.csr, data.M, *curved, data.tile(data.M**2)) + np.diag(ridge)
-
-    factors = [_cholesky(partial(block, weight)) for weight in weights]
-    return lambda b: np.column_stack(list(map(_solve, factors, b.T)))
 
 
 def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
@@ -2119,6 +2098,19 @@ class _Duals(NamedTuple):
         return np.repeat(np.arange(self.starts.size - 1), self.sizes)
 
 
+class _Work(NamedTuple):
+    """Room for one object's entries, while it is settled."""
+
+    classes: Array
+    scores: Array
+    changes: Array  # of G
+    G: Array
+    depths: Array
+    free: Array  # the depths without the object's own pull: depth = free - reach (a + sum(a))
+    bends: Array
+    moves: Array
+
+
 class _Ascent:
     """What dual ascent keeps from round to round. A subclass sweeps one kind of data.
 
@@ -2140,6 +2132,7 @@ class _Ascent:
         starts = np.zeros(loss.y.size + 1, np.intp)
         self.duals = _Duals(starts, np.zeros(0, np.uint32), *np.zeros((3, 0)))
         self.worth = np.zeros(loss.y.size)
+        self.work = _Work(np.zeros(K + 3, np.uint32), *np.zeros((7, K + 3)))  # read in fours
         self.sweeps = 0
         self.shuffle = np.random.default_rng(0).permutation
 
@@ -2202,7 +2195,7 @@ class _FeatureAscent(_Ascent):
     """
 
     def __init__(self, loss: _Loss, start: _Point) -> None:
-        squares = loss.data.column_squares()
+        squares = loss.data.column_squares
         light = np.sort(np.append(squares, 0))[::-1][min(_HEAVY, squares.size // 2) :]
         share = _COMMON_REACH / math.sqrt(loss.y.size)
         most = max(light[0], share * (light.sum() + loss.softness / loss.rate))
@@ -2221,7 +2214,7 @@ class _FeatureAscent(_Ascent):
         """Return the theta that goes with some values of the duals, but for the anchor."""
         data = self.loss.data
         theta = np.zeros((data.M, self.K), order=data.layout)
-        _add_duals(data.dense, data.csr, duals.starts, duals.classes, G, self.rates, theta)
+        _add_duals(data.dense, data.csr, duals, G, self.rates, theta, self.work)
         return theta
 
     def square(self, duals: _Duals) -> float:
@@ -2258,8 +2251,9 @@ class _FeatureAscent(_Ascent):
     def _sweep(self, objects: Array, theta: Array) -> float:
         loss = self.loss
         self.sweeps += 1
-        rows = loss.data.dense, loss.data.csr, self.shuffle(objects), loss.weight, self.reach
-        return _sweep(*rows, self.rates, *loss.model.hinge, *self.duals, self.worth, theta)
+        problem = loss.data.dense, loss.data.csr, *loss.model.hinge
+        steps = self.shuffle(objects), loss.weight, self.reach, self.rates
+        return _sweep(*problem, *steps, self.duals, self.worth, theta, self.work)
 
     def sweep_cost(self) -> float:
         entries, objects = self.duals.G.size, np.count_nonzero(self.duals.sizes)
@@ -2268,6 +2262,8 @@ class _FeatureAscent(_Ascent):
 
     def lower_bound(self, point: _Point) -> tuple[float, Array]:
         bound, imbalance = super().lower_bound(point)
+        if not self.heavy.size:
+            return bound, imbalance
         # L still slopes along the heavy features, and only the penalty limits what that can gain.
         starts, classes, values, *_ = self.duals
         G = sparse.csc_array((values, classes, starts), point.Q.shape, copy=True)
@@ -2355,125 +2351,147 @@ def _square_change(now: Array, before: Array, rates: Array) -> float:
     return total
 
 
-@_compiled
+@_inlined
 def _read(
-    dense: Array | None, csr: Arrays | None, row: int, classes: Array, theta: Array, scores: Array
+    dense: Array | None, csr: Arrays | None, row: int, theta: Array, work: _Work, size: int
 ) -> None:
-    """Compute an object's scores for some classes."""
-    for c in range(len(classes)):
-        k = classes[c]
-        score = 0.0
+    """Compute an object's scores for its classes."""
+    classes, scores = work.classes, work.scores
+    for c in range(0, size, 4):  # four sums at once spare passes over the row, and waiting
+        k0, k1, k2, k3 = classes[c], classes[c + 1], classes[c + 2], classes[c + 3]
+        s0 = s1 = s2 = s3 = 0.0
         if dense is not None:
             for j in range(dense.shape[1]):
-                score += dense[row, j] * theta[j, k]
+                x = dense[row, j]
+                s0 += x * theta[j, k0]
+                s1 += x * theta[j, k1]
+                s2 += x * theta[j, k2]
+                s3 += x * theta[j, k3]
         if csr is not None:
             starts, columns, values = csr
-            score = theta[0, k]
+            s0, s1, s2, s3 = theta[0, k0], theta[0, k1], theta[0, k2], theta[0, k3]
             for entry in range(starts[row], starts[row + 1]):
-                score += values[entry] * theta[columns[entry] + np.uint64(1), k]
-        scores[c] = score
+                j, x = columns[entry] + np.uint64(1), values[entry]
+                s0 += x * theta[j, k0]
+                s1 += x * theta[j, k1]
+                s2 += x * theta[j, k2]
+                s3 += x * theta[j, k3]
+        scores[c], scores[c + 1], scores[c + 2], scores[c + 3] = s0, s1, s2, s3
 
 
-@_compiled
+@_inlined
 def _write(
-    dense: Array | None, csr: Arrays | None, row: int, classes: Array, changes: Array,
-    rates: Array, theta: Array,
+    dense: Array | None, csr: Arrays | None, row: int, rates: Array, theta: Array,
+    work: _Work, size: int,
 ) -> None:  # fmt: skip
-    """Move theta with the changes in an object's G for some classes."""
-    for c in range(len(classes)):
-        k, change = classes[c], changes[c]
-        if change == 0:
-            continue
-        if dense is not None:
-            for j in range(dense.shape[1]):
+    """Move theta with the changes in an object's G."""
+    classes, changes = work.classes, work.changes
+    if dense is not None:
+        for c in range(size):
+            k, change = classes[c], changes[c]
+            for j in range(dense.shape[1] if change else 0):
                 theta[j, k] -= change * rates[j] * dense[row, j]
-        if csr is not None:
-            starts, columns, values = csr
-            theta[0, k] -= change * rates[0]
+    if csr is not None:
+        starts, columns, values = csr
+        changes[size] = changes[size + 1] = changes[size + 2] = 0.0
+        for c in range(size):
+            theta[0, classes[c]] -= changes[c] * rates[0]
+        for c in range(0, size, 4):
+            k0, k1, k2, k3 = classes[c], classes[c + 1], classes[c + 2], classes[c + 3]
+            d0, d1, d2, d3 = changes[c], changes[c + 1], changes[c + 2], changes[c + 3]
             for entry in range(starts[row], starts[row + 1]):
                 j = columns[entry] + np.uint64(1)
-                theta[j, k] -= change * rates[j] * values[entry]
+                x = rates[j] * values[entry]
+                theta[j, k0] -= d0 * x
+                theta[j, k1] -= d1 * x
+                theta[j, k2] -= d2 * x
+                theta[j, k3] -= d3 * x
 
 
-@_compiled
+@_inlined
 def _add_duals(
-    dense: Array | None, csr: Arrays | None, starts: Array, classes: Array, G: Array,
-    rates: Array, theta: Array,
+    dense: Array | None, csr: Arrays | None, duals: _Duals, G: Array, rates: Array, theta: Array,
+    work: _Work,
 ) -> None:  # fmt: skip
     """Move theta with the whole of G."""
-    for i in range(len(starts) - 1):
-        entries = slice(starts[i], starts[i + 1])
-        _write(dense, csr, i, classes[entries], G[entries], rates, theta)
+    for i in range(len(duals.starts) - 1):
+        size = 0
+        for entry in range(duals.starts[i], duals.starts[i + 1]):
+            work.classes[size], work.changes[size] = duals.classes[entry], G[entry]
+            size += G[entry] != 0
+        _write(dense, csr, i, rates, theta, work, size)
 
 
-@_compiled
+@_inlined
 def _sweep(
-    dense: Array | None, csr: Arrays | None, objects: Array, weight: Array, reach: Array,
-    rates: Array, p: float | None, kappa: float,
-    starts: Array, all_classes: Array, all_G: Array, _: Array, all_depths: Array,
-    worth: Array, theta: Array,
+    dense: Array | None, csr: Arrays | None, p: float | None, kappa: float, objects: Array,
+    weight: Array, reach: Array, rates: Array, duals: _Duals, worth: Array, theta: Array,
+    work: _Work,
 ) -> float:  # fmt: skip
     """Settle some objects in turn, and move theta with them. Return the size of the changes."""
-    K = theta.shape[1]
-    scores, changes = np.empty(K), np.empty(K)
-    gives, moves = np.empty(K), np.empty(K)
     total = 0.0
     for i in objects:
-        entries = slice(starts[i], starts[i + 1])
-        classes, G, depths = all_classes[entries], all_G[entries], all_depths[entries]
-        _read(dense, csr, i, classes, theta, scores)
-        worth[i] = _settle(scores, G, depths, weight[i], reach[i], p, kappa, changes, gives, moves)
-        for c in range(len(G)):
-            total += reach[i] * changes[c] ** 2
-        _write(dense, csr, i, classes, changes, rates, theta)
+        first = duals.starts[i]
+        size = duals.starts[i + 1] - first
+        for c in range(size):
+            work.classes[c] = duals.classes[np.uintp(first + c)]
+        _read(dense, csr, i, theta, work, size)
+        worth[i] = _settle(duals, first, size, weight[i], reach[i], p, kappa, work)
+        for c in range(size):
+            total += reach[i] * work.changes[c] ** 2
+        _write(dense, csr, i, rates, theta, work, size)
     return total
 
 
-@partial(_compiled, inline="always")
+@_inlined
 def _settle(
-    scores: Array, G: Array, depths: Array, weight: float, reach: float,
-    p: float | None, kappa: float, changes: Array, gives: Array, moves: Array,
+    duals: _Duals, first: int, size: int, weight: float, reach: float,
+    p: float | None, kappa: float, work: _Work,
 ) -> float:  # fmt: skip
     """Give an object the duals that agree with the depths that they bring about.
 
-    Fill in the `changes` of G, and return the object's worth: sum(a (1 - depth)) plus its error.
-    `scores` is overwritten, and `gives` and `moves` are scratch for `_settle_norm`.
+    Turn its scores in `work` into the changes of G. Return its worth: sum(a (1 - depth)) plus its
+    error.
     """
-    own = scores[0]
-    free = scores  # the depths without this object's pull, so depth = free - reach (a + sum(a))
-    for c in range(len(G)):
-        free[c] = 1 - own + scores[c] + reach * (G[c] - G[0])
-        changes[c] = -G[c]
-    if p is None or len(G) == 2:
-        worth = _settle_sum(free, G, weight, reach, kappa)
+    G, free, depths = work.G, work.free, work.depths
+    shift = 1 - work.scores[0] - reach * duals.G[first]
+    for c in range(size):
+        entry = np.uintp(first + c)
+        G[c], depths[c] = duals.G[entry], duals.depths[entry]
+        free[c] = shift + work.scores[c] + reach * G[c]
+    if p is None or size == 2:
+        worth = _settle_sum(work, size, weight, reach, kappa)
         depths[1] = free[1] - 2 * reach * G[1]
     elif p is not None:
-        worth = _settle_norm(free, G, weight, reach, p, kappa, depths, gives, moves)
-    for c in range(len(G)):
-        changes[c] += G[c]
+        worth = _settle_norm(work, size, weight, reach, p, kappa)
+    for c in range(size):
+        entry = np.uintp(first + c)
+        work.changes[c] = G[c] - duals.G[entry]
+        duals.G[entry], duals.depths[entry] = G[c], depths[c]
     return worth
 
 
-@_compiled
-def _settle_sum(free: Array, G: Array, weight: float, reach: float, kappa: float) -> float:
+@_inlined
+def _settle_sum(work: _Work, size: int, weight: float, reach: float, kappa: float) -> float:
     """Do `_settle` for p = 1 or one margin. Each a follows from the sum, found by Newton steps."""
+    G, free = work.G, work.free
     softness = (kappa + 1) / weight
     response = 1 / (reach + softness)
-    low, high = 0.0, weight * (len(G) - 1)
+    low, high = 0.0, weight * (size - 1)
     guess = min(max(-G[0], low), high)
-    if len(G) == 2:
+    if size == 2:
         guess = min(max(free[1] / (2 * reach + softness), low), high)
     for step in range(_SETTLE_STEPS):
         total = squares = curved = 0.0
-        for c in range(1, len(G)):
+        for c in range(1, size):
             a = response * (free[c] - reach * guess)
             curved += 0 < a < weight
             G[c] = min(max(a, 0.0), weight)
             total += G[c]
             squares += G[c] ** 2
         if step == 0:
-            enough = _SETTLE_SHARE * abs(total - guess) + _ROUNDING * len(G) * total
-        if len(G) == 2 or abs(total - guess) <= enough:
+            enough = _SETTLE_SHARE * abs(total - guess) + _ROUNDING * size * total
+        if size == 2 or abs(total - guess) <= enough:
             break
         low, high = (guess, high) if total > guess else (low, guess)
         guess += (total - guess) / (1 + reach * response * curved)
@@ -2483,83 +2501,87 @@ def _settle_sum(free: Array, G: Array, weight: float, reach: float, kappa: float
     return total - softness * squares / 2
 
 
-@_compiled
+@_inlined
 def _settle_norm(
-    free: Array, G: Array, weight: float, reach: float, p: float, kappa: float,
-    depths: Array, gives: Array, moves: Array,
-) -> float:  # fmt: skip
+    work: _Work, size: int, weight: float, reach: float, p: float, kappa: float
+) -> float:
     """Do `_settle` for p > 1, by Newton's method in the depths, from those of the last time.
 
     The solution minimises the error plus a quadratic in the depths, and that `merit` must fall.
     """
+    G, free, depths, moves = work.G, work.free, work.depths, work.moves
     bound = 0.0
-    for c in range(1, len(G)):
-        bound = max(bound, free[c] / (reach * weight))
-    deepest = (kappa + 1) * bound if bound < 1 else math.inf  # no solution lies deeper
+    for c in range(1, size):
+        bound = max(bound, free[c])
+    deepest = (kappa + 1) * bound / (reach * weight)  # no solution lies deeper
+    deepest = deepest if bound < reach * weight else math.inf
     if bound == 0:
-        for c in range(1, len(G)):
+        for c in range(1, size):
             depths[c] = free[c]
-    least_merit = least_size = math.inf
+    least_merit = least_miss = math.inf
     enough = stride = 0.0
     for step in range(_SETTLE_STEPS):
-        error = _derivatives(depths, weight, p, kappa, G)
+        error = _derivatives(work, size, weight, p, kappa)
         worth = error
-        size = drops = squares = 0.0
-        for c in range(1, len(G)):
+        miss = drops = squares = 0.0
+        for c in range(1, size):
             drop = free[c] - depths[c]
             worth += G[c] * (1 - depths[c])
-            size += (drop - reach * (G[c] - G[0])) ** 2
+            miss += (drop - reach * (G[c] - G[0])) ** 2
             drops += drop
             squares += drop * drop
-        merit = error + (squares - drops * drops / len(G)) / (2 * reach)
+        merit = error + (squares - drops * drops / size) / (2 * reach)
         if step == 0:
-            enough = _SETTLE_SHARE * size + (_ROUNDING * reach * G[0]) ** 2
-        if size <= enough or step == _SETTLE_STEPS - 1:
+            enough = _SETTLE_SHARE * miss + (_ROUNDING * reach * G[0]) ** 2
+        if miss <= enough or step == _SETTLE_STEPS - 1:
             break
-        if merit < least_merit or size < least_size / 2:
-            least_merit, least_size = merit, min(size, least_size)
-            coupling = (p - 1) / error if error > 0 else 0.0
-            _newton_moves(free, G, depths, reach, coupling, p, kappa, gives, moves)
+        if merit < least_merit or miss < least_miss / 2:
+            least_merit, least_miss = merit, min(miss, least_miss)
+            _newton_moves(work, size, reach, (p - 1) / error if error > 0 else 0.0)
             stride = 1.0
-            for c in range(1, len(G)):
-                if moves[c] > 0:
-                    stride = min(stride, (deepest - min(depths[c], 0.0)) / moves[c])
+            for c in range(1, size):
+                room = deepest - min(depths[c], 0.0)
+                if stride * moves[c] > room:
+                    stride = room / moves[c]
             change = stride
         else:
             stride /= 2
             change = -stride
-        for c in range(1, len(G)):
+        for c in range(1, size):
             depths[c] += change * moves[c]
     return worth
 
 
-@_compiled
-def _derivatives(depths: Array, weight: float, p: float, kappa: float, G: Array) -> float:
-    """Do `_errors` for one object's entries: fill in G, and return its error."""
+@_inlined
+def _derivatives(work: _Work, size: int, weight: float, p: float, kappa: float) -> float:
+    """Do `_errors` for one object's entries: fill in G and the bends, and return its error."""
+    G, bends, width = work.G, work.bends, kappa + 1
     norm = total = 0.0
-    for c in range(1, len(G)):
-        h, slope = _hinge(depths[c], kappa)
+    for c in range(1, size):
+        h, slope = _hinge(work.depths[c], kappa)
         power = h if p == 2 else math.sqrt(h) if p == 1.5 else h ** (p - 1)
         G[c] = power * slope
+        bends[c] = power * ((slope < 1) / width + (p - 1) * slope * slope / (h + _TINY))
         total += G[c]
         norm += power * h
     G[0] = -total
-    scale = weight * norm ** (1 / p - 1) if norm > 0 else 0.0
-    for c in range(len(G)):
+    scale = (
+        0.0 if norm == 0 else weight / math.sqrt(norm) if p == 2 else weight * norm ** (1 / p - 1)
+    )
+    for c in range(size):
         G[c] *= scale
+        bends[c] *= scale
     return scale * norm
 
 
-@_compiled
-def _newton_moves(
-    free: Array, G: Array, depths: Array, reach: float, coupling: float, p: float, kappa: float,
-    gives: Array, moves: Array,
-) -> None:  # fmt: skip
+@_inlined
+def _newton_moves(work: _Work, size: int, reach: float, coupling: float) -> None:
     """Find `_settle_norm`'s step. Its Jacobian is diagonal but for two terms of rank one."""
+    G, gives, moves = work.G, work.bends, work.moves
     held = held_miss = g = g_g = g_miss = 0.0
-    for c in range(1, len(G)):
-        moves[c] = free[c] - depths[c] - reach * (G[c] - G[0])
-        gives[c] = 1 / (1 + reach * _bend(depths[c], G[c], p, kappa))
+    for c in range(1, size):
+        moves[c] = work.free[c] - work.depths[c] - reach * (G[c] - G[0])
+        gives[c] = 1 / (1 + reach * work.bends[c])
         held += 1 - gives[c]
         held_miss += (1 - gives[c]) * moves[c]
         g += gives[c] * G[c]
@@ -2569,7 +2591,7 @@ def _newton_moves(
     determinant = (1 + held) * (1 - coupling * g_g) - coupling * g * g
     shared = (held_miss * (1 - coupling * g_g) - coupling * g * g_miss) / determinant
     along = coupling * ((1 + held) * g_miss - g * held_miss) / determinant
-    for c in range(1, len(G)):
+    for c in range(1, size):
         moves[c] = gives[c] * (moves[c] - shared + along * G[c])
 
 
@@ -2584,10 +2606,9 @@ _SCAN_COST = 4  # per object and pair of classes
 _WOODBURY_COST = 60  # per pair of curved margins, besides their products
 _SWEEP_COST = 4  # reading and writing one number of a row in a sweep, which BLAS does not do
 _FETCH_COST = 20  # fetching that number from memory, out of order
-_MANY_CLASSES = 4  # with fewer, the Hessian's diagonal blocks say too little about it
 _HANDFUL = 100  # up to this many unknowns, Newton's method starts at once
-_FEW_UNKNOWNS = 400  # and up to this many if the data are `_TALL`
-_TALL, _VERY_TALL = 2, 100  # objects per feature
+_FEW_UNKNOWNS = 400  # and up to this many, if there are more than twice as many objects as features
+_TALL = 20  # and with any number, if there are this many objects for each
 _ENTRY_COST = 400  # settling one entry of the working set
 _SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
 _FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
@@ -2599,14 +2620,13 @@ class _Costs(NamedTuple):
     iteration: float
     whole: float  # `_factor_whole`
     margins: float  # `_factor_margins`
-    classes: float  # `_factor_classes`
 
 
 def _newton_costs(loss: _Loss, K: int, curved: int) -> _Costs:
     """Estimate the costs in Newton's method. A factorization that is ruled out costs infinity."""
     data, n, M = loss.data, loss.y.size, loss.data.M
     order = M * (K - 1)
-    whole = margins = classes = math.inf
+    whole = margins = math.inf
     if order <= _MAX_FACTOR:
         pairs = curved * (1 if loss.model.p == 1 else 1 + curved / n / 2)
         whole = _CHOLESKY_COST * order**3 + _SCAN_COST * K * K * min(n, curved)
@@ -2616,17 +2636,15 @@ def _newton_costs(loss: _Loss, K: int, curved: int) -> _Costs:
         margins = _ITERATION_COST + curved**2 * pair
         if margins < whole < math.inf and curved * loss.rate * data.spread > _STIFF * loss.softness:
             margins = math.inf
-    if K >= _MANY_CLASSES and K * M * M <= _MAX_FACTOR**2:
-        classes = (curved + n) * data.gram_cost + K * (_CHOLESKY_COST * M**3 + _ITERATION_COST)
     solving = 2 * min(order, curved, _MAX_FACTOR) ** 2
     iteration = _ITERATION_COST + n * K * (2 * data.row_cost + _MARGIN_COST) + solving
-    return _Costs(iteration, whole, margins, classes)
+    return _Costs(iteration, whole, margins)
 
 
 def _suits_newton(n: int, m: int, K: int) -> bool:
     """Tell whether there are so few unknowns that ascent is not worth a try."""
     unknowns = m * (K - 1)
-    return unknowns <= _HANDFUL or n > m * (_TALL if unknowns <= _FEW_UNKNOWNS else _VERY_TALL)
+    return unknowns <= (_FEW_UNKNOWNS if n > 2 * m else _HANDFUL) or n > _TALL * unknowns
 
 
 def _should_hand_over(ascent: _FeatureAscent) -> bool:
@@ -2982,7 +3000,7 @@ class _KernelAscent(_Ascent):
         imbalance = np.bincount(duals.classes, duals.G, self.K)
         squares = self._squares(members, imbalance)
         reaches = _reaches(objects, duals, squares)
-        fixed = reaches, loss.weight, *loss.model.hinge, duals, squares
+        fixed = reaches, loss.weight, *loss.model.hinge, duals, squares, self.work
         t = self.anchor - self.intercept_rate * imbalance
         enough = max(_FIRST_DROP, wanted / _OVERDO)
         target = 0.0
@@ -2990,7 +3008,9 @@ class _KernelAscent(_Ascent):
         for sweep in range(2 * pairs):
             self.spent += _SWEEP_OVERHEAD + entries @ (_SWEEP_COST * entries + _SCANS_COST)
             shuffle = self.shuffle(objects.size)
-            change = _sweep_greedily(objects, shuffle, *fixed, target, self.worth, t)
+            change = _sweep_greedily(
+                objects, shuffle, shuffle.copy(), *fixed, target, self.worth, t
+            )
             settled = t
             t, self.anchor = 2 * t - self.anchor, t
             if change <= target:
@@ -3026,10 +3046,11 @@ def _reaches(objects: Array, duals: _Duals, squares: _Squares) -> Array:
     return reaches
 
 
-@_compiled
+@_inlined
 def _sweep_greedily(
-    objects: Array, shuffle: Array, reaches: Array, weight: Array, p: float | None, kappa: float,
-    duals: _Duals, squares: _Squares, target: float, worth: Array, t: Array,
+    objects: Array, shuffle: Array, order: Array, reaches: Array, weight: Array,
+    p: float | None, kappa: float,
+    duals: _Duals, squares: _Squares, work: _Work, target: float, worth: Array, t: Array,
 ) -> float:  # fmt: skip
     """Scan the objects and settle those far off, until as many are settled as there are objects.
 
@@ -3037,10 +3058,7 @@ def _sweep_greedily(
     """
     starts, classes, G, _, depths = duals
     values, firsts, scores, bounds, slots, rate, intercept_rate = squares
-    K, width = len(t), kappa + 1
-    own_scores, changes = np.empty(K), np.empty(K)
-    gives, moves = np.empty(K), np.empty(K)
-    order = shuffle.copy()
+    width = kappa + 1
     threshold = math.inf
     n_settled = 0
     for scan in range(_MAX_SCANS):
@@ -3072,15 +3090,13 @@ def _sweep_greedily(
 
             n_settled += 1
             for e in range(first, last):
-                own_scores[e - first] = scores[slots[e]] + t[classes[e]]
-            its_G, its_depths = G[first:last], depths[first:last]
-            worth[i] = _settle(
-                own_scores, its_G, its_depths, weight[i], reach, p, kappa, changes, gives, moves
-            )
+                work.scores[e - first] = scores[slots[e]] + t[classes[e]]
+            worth[i] = _settle(duals, first, last - first, weight[i], reach, p, kappa, work)
             if by_sum:
-                worth[i] = _overshoot(its_G, its_depths, changes, weight[i], softness)
+                entries = G[first:last], depths[first:last], work.changes
+                worth[i] = _overshoot(*entries, weight[i], softness)
             for e in range(first, last):
-                k, change = classes[e], changes[e - first]
+                k, change = classes[e], work.changes[e - first]
                 if change != 0:
                     size = bounds[k + 1] - bounds[k]
                     row = firsts[k] + (slots[e] - bounds[k]) * size
@@ -3094,7 +3110,7 @@ def _sweep_greedily(
     return first_total
 
 
-@_compiled
+@_inlined
 def _overshoot(G: Array, depths: Array, changes: Array, weight: float, softness: float) -> float:
     """Lengthen the step that `_settle_sum` took, within the bounds. Return the new worth."""
     more = _RELAXATION - 1

@@ -34,7 +34,7 @@ def test_factoring_by_margins_reaches_the_same_optimum(problem):
 
     def by_margins_if_allowed(*arguments):
         with mock.patch.multiple(msvm, _ITERATION_COST=0, _WOODBURY_COST=-1e9):
-            return msvm._Costs(1, 0.2, 0.1 if costs(*arguments).margins < np.inf else np.inf, 1)
+            return msvm._Costs(1, 0.2, 0.1 if costs(*arguments).margins < np.inf else np.inf)
 
     with newton_alone(), mock.patch.object(msvm, "_newton_costs", by_margins_if_allowed):
         fit = solve(problem)
@@ -106,21 +106,6 @@ def test_the_mean_hessian_is_the_hessian_for_two_classes(form):
     )
 
 
-@forms
-def test_a_class_block_undoes_a_move_of_that_class(form):
-    loss, _ = loss_of(Problem(*blobs(700, 4, 5), np.ones(700), 1.0, 0.5, 0.01), form)
-    rng, ridge = np.random.default_rng(1), np.r_[1e-12, np.full(4, 0.04)]
-    theta, move = theta_of(rng.normal(size=(5, 4))), np.outer(rng.normal(size=5), np.eye(5)[2])
-    here, ahead = loss.at(theta, slope=True), loss.at(theta + 1e-7 * move, slope=True)
-    step = msvm._factor_classes(loss, here, ridge)(ahead.gradient - here.gradient)
-    assert_allclose(step[:, 2] / 1e-7, move[:, 2], atol=1e-4)
-
-
-@pytest.mark.compiled
-def test_many_classes_that_overlap_take_few_iterations():
-    assert msvm.msvm_fit(*blobs(2500, 40, 60, 0.3), lambda_=1e-5, max_iter=45).converged
-
-
 @pytest.mark.compiled
 @pytest.mark.filterwarnings("ignore:The fit did not converge")
 def test_the_scores_do_not_drift_without_the_true_hessian(monkeypatch):
@@ -148,7 +133,7 @@ def test_a_dual_ascent_that_fails_does_no_harm(change, monkeypatch):
     least = msvm.msvm_fit(X, y).loss
 
     def sweep(*arguments):
-        state = arguments[-1]
+        state = arguments[-2]
         state[:, 0] += change
         state[:, 1] -= change
         return change
