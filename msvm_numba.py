@@ -926,7 +926,9 @@ def _solver(
         start = _iterate(loss.problem, V)
         steps = _majorize(loss.problem, start, options.epsilon)
     else:
-        start = loss.at(V @ _simplex(V.shape[1] + 1).T)._replace(duals=duals)
+        U = _simplex(V.shape[1] + 1)
+        theta = V @ U.T if V.any() else np.zeros((len(V), len(U)))  # or BLAS would wake its threads
+        start = loss.at(theta)._replace(duals=duals)
         steps = _auto(objects, loss, start, max(_GAP_PER_EPSILON * options.epsilon, _ROUNDING))
     return start, _checked(steps, loss.problem, V) if options.debug else steps
 
@@ -2124,9 +2126,7 @@ class _Ascent:
         typical_reach += _TINY
         self.stiffness = 2 * typical_reach / loss.softness  # below 1, momentum only overshoots
         self.hardness = 1 + math.log10(1 + self.stiffness) / 2  # Newton's steps shorten with it
-        self.intercept_rate = (
-            _COMMON_REACH / math.sqrt(loss.y.size) * (typical_reach + loss.softness)
-        )
+        self.common_rate = _COMMON_REACH * (typical_reach + loss.softness)  # over the root of n
         # An object that can hardly move its own scores will end with all its margins in error.
         self.joining = _JOINING + int(min(self.K, loss.softness / typical_reach))
         starts = np.zeros(loss.y.size + 1, np.intp)
@@ -2134,7 +2134,7 @@ class _Ascent:
         self.worth = np.zeros(loss.y.size)
         self.work = _Work(np.zeros(K + 3, np.uint32), *np.zeros((7, K + 3)))  # read in fours
         self.sweeps = 0
-        self.shuffle = np.random.default_rng(0).permutation
+        self.random = np.random.default_rng(0)
 
     def square(self, duals: _Duals) -> float:
         """Return sum_j |theta_j|^2 / rate_j for the theta that some duals make."""
@@ -2201,7 +2201,7 @@ class _FeatureAscent(_Ascent):
         most = max(light[0], share * (light.sum() + loss.softness / loss.rate))
         rates = loss.rate * (most / np.maximum(squares, most))
         super().__init__(loss, len(start.Q), float(rates @ squares))
-        self.rates = np.append(self.intercept_rate, rates)
+        self.rates = np.append(self.common_rate / math.sqrt(loss.y.size), rates)
         self.reach = loss.data.row_squares(self.rates)
         self.lowered = np.append(0, 1 + np.flatnonzero(rates < loss.rate))
         self.heavy = _dense(loss.data.X[:, self.lowered[1:] - 1])
@@ -2252,7 +2252,7 @@ class _FeatureAscent(_Ascent):
         loss = self.loss
         self.sweeps += 1
         problem = loss.data.dense, loss.data.csr, *loss.model.hinge
-        steps = self.shuffle(objects), loss.weight, self.reach, self.rates
+        steps = self.random.permutation(objects), loss.weight, self.reach, self.rates
         return _sweep(*problem, *steps, self.duals, self.worth, theta, self.work)
 
     def sweep_cost(self) -> float:
@@ -2679,15 +2679,17 @@ def _minimise(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
 # class's sum to zero, so it does not matter where the kernel's space has its origin. This section
 # calls the ones above. Only `msvm_kernel_path` calls it.
 
-_FIRST_OBJECTS = 256  # the size of the first working set, about which the kernel is centred
+_CENTRING = 64  # the objects about whose mean the kernel is centred
+_FIRST_OBJECTS = 256  # the size of the first working set
 _GROWTH = 2  # for each object in a working set, this many may join it
-_TILE = 128, 1024  # rows and columns of the kernel that stay in the processor's cache together
-_MAX_SQUARES = 2**26  # the most kernel values to sweep on; more would hardly save a round
-_FIRST_DROP = 0.03  # the sweeps of a round lower their changes to this share
+_TILE = 256, 1024  # rows and columns of the kernel that stay in the processor's cache together
+_MAX_SQUARES = 2**26  # the most kernel values to sweep on; more would seldom save a round
+_URGENCY = 0.25  # if objects must take turns, one's chance is this power of its part in the gap
+_ROUGH_DROP = 0.03  # while some objects wait, a round's sweeps lower their changes to this share
+_FINE_DROP = 3e-5  # and otherwise to this share, since scoring costs more than sweeps do
 _OVERDO = 20  # the last round lowers them this much further than it must, to spare another
 _GREED = 3  # a sweep settles the objects that are off by this many times the mean
 _SURE_SHARE = 0.5  # or by this share of the most, so that each scan settles some
-_RELAXATION = 1.6  # and moves them this many times as far as would settle them
 _MAX_SCANS = 100  # of the working set, in one sweep
 _SCANS_COST = 6000  # looking at an entry in all of those, in multiplications by BLAS
 _CHECKED_OBJECTS = 1500  # the most objects on which the kernel's symmetry and sign are checked
@@ -2782,7 +2784,7 @@ class _KernelMatrix:
         self.buffer = np.empty(max(int(room), _FIRST_OBJECTS**2), np.float32)
         self.queue = np.random.default_rng(0).permutation(n)  # the order of joining
         self.scored: Arrays = ()  # the last coefficients that were scored, and their products
-        sample = np.sort(self.queue[:_FIRST_OBJECTS])
+        sample = np.sort(self.queue[:_CENTRING])
         values = self.block(sample, sample)
         self.means = self.times(sample, np.full((sample.size, 1), 1 / sample.size), map)[0]
         self.mean = self.means[sample].mean()
@@ -2835,8 +2837,8 @@ class _KernelMatrix:
             rows, group, target = band
             for part in _cuts(group.size, _TILE[1]):
                 values = self.block(rows, group[part])
-                shifts = offsets[rows], offsets[group[part]]
-                _store(values, *shifts, 1 / self.spread, target, part.start)
+                shifts = (offsets[some].astype(values.dtype) for some in (rows, group[part]))
+                _store(values, *shifts, values.dtype.type(1 / self.spread), target, part.start)
 
         bands = [
             (group[rows], group, flat.reshape(group.size, group.size)[rows])
@@ -2910,14 +2912,24 @@ def _cuts(n: int, most: int) -> list[slice]:
 
 @_compiled
 def _add_rows(values: Array, C: Array, total: Array) -> None:
-    """Add C' values to `total`. Most entries of C are zero."""
-    for r in range(len(C)):
-        for k in range(len(total)):
-            if C[r, k] != 0:
-                _add(total[k], C[r, k], values[r])
+    """Add C' values to `total`. Most entries of C are zero, and the others go four at a time."""
+    rows = np.zeros(len(C) + 3, np.uintp)
+    factors = np.zeros(len(C) + 3)
+    for k in range(len(total)):
+        size = 0
+        for r in range(len(C)):
+            rows[size], factors[size] = r, C[r, k]
+            size += C[r, k] != 0
+        factors[size] = factors[size + 1] = factors[size + 2] = 0
+        for r in range(0, size, 4):
+            r0, r1, r2, r3 = rows[r], rows[r + 1], rows[r + 2], rows[r + 3]
+            f0, f1, f2, f3 = factors[r], factors[r + 1], factors[r + 2], factors[r + 3]
+            for j in range(values.shape[1]):
+                first_two = f0 * values[r0, j] + f1 * values[r1, j]
+                total[k, j] += first_two + f2 * values[r2, j] + f3 * values[r3, j]
 
 
-@_compiled
+@_inlined
 def _store(
     values: Array, row_shifts: Array, column_shifts: Array, scale: float, band: Array, first: int
 ) -> None:
@@ -2934,6 +2946,7 @@ class _Squares(NamedTuple):
     values: Array  # class k's square of the kernel starts at values[firsts[k]]
     firsts: Array
     scores: Array  # and its scores at scores[bounds[k]]
+    moves: Array  # how far the sweeps have moved those
     bounds: Array
     slots: Array
     rate: float  # in the unit of the values
@@ -2966,16 +2979,18 @@ class _KernelAscent(_Ascent):
     def _turn(self, point: _Point, objects: Array) -> tuple[Array, Any]:
         """Return the objects to be swept, and a row for each square that marks its members.
 
-        If the squares would not fit, those with the largest part in the gap take their turn.
+        If the squares would not fit, a random share takes its turn. Those with a large part in the
+        gap are likelier, but not certain, to be in it: they may all be of one class.
         """
         loss, duals, room = self.loss, self.duals, self.loss.data.buffer.size
         members = np.zeros((self.K, self.worth.size), bool)
         members[duals.classes, duals.owners] = True
         while (cells := min(np.square(members.sum(axis=1)).sum(), objects.size**2)) > room:
             _, errors = loss.model.errors(point.Q, loss.y, loss.weight)
-            gaps = errors - self.lower_bounds(point)
+            gaps = abs(errors - self.lower_bounds(point))[objects] + _TINY
+            draws = self.random.exponential(size=objects.size) / gaps**_URGENCY
             fitting = int(objects.size * math.sqrt(room / cells))
-            objects, waiting = np.split(objects[np.argsort(-gaps[objects])], [fitting])
+            objects, waiting = np.split(objects[np.argsort(draws)], [fitting])
             members[:, waiting] = False
         return objects, members if cells < objects.size**2 else members.any(axis=0, keepdims=True)
 
@@ -2989,25 +3004,28 @@ class _KernelAscent(_Ascent):
         slots = members.cumsum().reshape(members.shape)[duals.classes, duals.owners] - 1
         centring = np.outer(loss.rate * imbalance, matrix.means - matrix.mean)
         scores = (matrix.scores(self._theta(duals), loss.each)[0] + centring)[members]
-        rate = loss.rate * matrix.spread
-        return _Squares(values, firsts, scores, bounds, slots, rate, self.intercept_rate)
+        moves = np.zeros(scores.size, np.float32)
+        rates = loss.rate * matrix.spread, self.common_rate / math.sqrt(1 + sizes.mean())
+        return _Squares(values, firsts, scores, moves, bounds, slots, *rates)
 
     def climb(self, point: _Point, pairs: int, wanted: float) -> _Point:
         loss = self.loss
-        working_set = self.choose(point, loss.data.admit(point.Q, self.duals.sizes > 0))
+        admitted = loss.data.admit(point.Q, self.duals.sizes > 0)
+        working_set = self.choose(point, admitted)
         objects, members = self._turn(point, working_set)
         duals = self.duals
         imbalance = np.bincount(duals.classes, duals.G, self.K)
         squares = self._squares(members, imbalance)
         reaches = _reaches(objects, duals, squares)
         fixed = reaches, loss.weight, *loss.model.hinge, duals, squares, self.work
-        t = self.anchor - self.intercept_rate * imbalance
-        enough = max(_FIRST_DROP, wanted / _OVERDO)
+        t = self.anchor - squares.intercept_rate * imbalance
+        complete = objects.size == working_set.size and (admitted | (point.Q >= 1)).all()
+        enough = max(_FINE_DROP if complete else _ROUGH_DROP, wanted / _OVERDO)
         target = 0.0
         entries = np.diff(squares.bounds)
-        for sweep in range(2 * pairs):
+        for sweep in range(2 * _MAX_PAIRS):
             self.spent += _SWEEP_OVERHEAD + entries @ (_SWEEP_COST * entries + _SCANS_COST)
-            shuffle = self.shuffle(objects.size)
+            shuffle = self.random.permutation(objects.size)
             change = _sweep_greedily(
                 objects, shuffle, shuffle.copy(), *fixed, target, self.worth, t
             )
@@ -3037,7 +3055,7 @@ class _KernelAscent(_Ascent):
 
 @_compiled
 def _reaches(objects: Array, duals: _Duals, squares: _Squares) -> Array:
-    values, firsts, _, bounds, slots, rate, intercept_rate = squares
+    values, firsts, _, _, bounds, slots, rate, intercept_rate = squares
     reaches = np.empty(len(objects))
     for place, i in enumerate(objects):
         k, slot = duals.classes[duals.starts[i]], slots[duals.starts[i]]
@@ -3057,7 +3075,7 @@ def _sweep_greedily(
     Stop sooner if they are off by less than `target` in all. Return that total for the first scan.
     """
     starts, classes, G, _, depths = duals
-    values, firsts, scores, bounds, slots, rate, intercept_rate = squares
+    values, firsts, scores, moves, bounds, slots, rate, intercept_rate = squares
     width = kappa + 1
     threshold = math.inf
     n_settled = 0
@@ -3073,11 +3091,13 @@ def _sweep_greedily(
 
             # How far are the depths from those that its duals stand for, as one step would go?
             share = softness / (2 * reach + softness)
-            own = scores[slots[first]] + t[classes[first]]
+            own = scores[slots[first]] + moves[slots[first]] + t[classes[first]]
             off = deepest = 0.0
             for e in range(first + 1, last):
                 held = softness * G[e] if by_sum else max(0.0, depths[e])
-                wanted = held + share * (1 - own + scores[slots[e]] + t[classes[e]] - held)
+                wanted = held + share * (
+                    1 - own + scores[slots[e]] + moves[slots[e]] + t[classes[e]] - held
+                )
                 deepest = max(deepest, wanted)
                 off += (min(max(wanted, 0.0), width if by_sum else math.inf) - held) ** 2
             off /= share * softness
@@ -3090,17 +3110,14 @@ def _sweep_greedily(
 
             n_settled += 1
             for e in range(first, last):
-                work.scores[e - first] = scores[slots[e]] + t[classes[e]]
+                work.scores[e - first] = scores[slots[e]] + moves[slots[e]] + t[classes[e]]
             worth[i] = _settle(duals, first, last - first, weight[i], reach, p, kappa, work)
-            if by_sum:
-                entries = G[first:last], depths[first:last], work.changes
-                worth[i] = _overshoot(*entries, weight[i], softness)
             for e in range(first, last):
                 k, change = classes[e], work.changes[e - first]
                 if change != 0:
                     size = bounds[k + 1] - bounds[k]
                     row = firsts[k] + (slots[e] - bounds[k]) * size
-                    _add(scores[bounds[k] :], -rate * change, values[row : row + size])
+                    _add(moves[bounds[k] :], np.float32(-rate * change), values[row : row + size])
                     t[k] -= intercept_rate * change
         if scan == 0:
             first_total = total
@@ -3108,25 +3125,6 @@ def _sweep_greedily(
             break
         threshold = min(_GREED * total / n_off, _SURE_SHARE * largest)
     return first_total
-
-
-@_inlined
-def _overshoot(G: Array, depths: Array, changes: Array, weight: float, softness: float) -> float:
-    """Lengthen the step that `_settle_sum` took, within the bounds. Return the new worth."""
-    more = _RELAXATION - 1
-    for c in range(1, len(G)):
-        if changes[c] != 0:
-            more = min(more, (weight - G[c] if changes[c] > 0 else -G[c]) / changes[c])
-    worth = total = 0.0
-    for c in range(1, len(G)):
-        G[c] = min(max(G[c] + more * changes[c], 0.0), weight)
-        changes[c] *= 1 + more
-        depths[c] = softness * G[c] if G[c] < weight else depths[c]
-        total += G[c]
-        worth += G[c] - softness * G[c] ** 2 / 2
-    G[0] = -total
-    changes[0] *= 1 + more
-    return worth
 
 
 def _newton_on_working_set(

@@ -8,7 +8,7 @@ from scipy import sparse
 from scipy.spatial.distance import cdist
 from sklearn.utils.extmath import row_norms, safe_sparse_dot
 
-from msvm_numba import _BLAS_SERIAL, _compiled
+from msvm_numba import _BLAS_SERIAL, _compiled, _cuts, _inlined
 
 from ._common import Array
 
@@ -79,7 +79,10 @@ def values(rows: Points, columns: Points) -> Array:
         if side > _LANES:
             return _by_small_products(A, rows.halves, B, columns.halves, side)
     products = np.ascontiguousarray(safe_sparse_dot(A, B.T, dense_output=True))
-    _exponentiate(products, rows.halves, columns.halves)
+    for band in _cuts(len(products), _LANES):  # a copy, or the loop would not be vectorised
+        _exponentiate(
+            products[band].copy(), rows.halves[band], columns.halves, products, band.start, 0
+        )
     return products
 
 
@@ -90,21 +93,18 @@ def _by_small_products(A: Array, a: Array, B: Array, b: Array, side: int) -> Arr
     for left in range(0, len(B), side):
         for top in range(0, len(A), side):
             square = np.dot(A[top : top + side], B[left : left + side].T)
-            _exponentiate(square, a[top:], b[left:])
-            for i in range(len(square)):
-                row = found[top + i, left:]
-                for j in range(square.shape[1]):
-                    row[j] = square[i, j]
+            _exponentiate(square, a[top:], b[left:], found, top, left)
     return found
 
 
-@_compiled
-def _exponentiate(products: Array, a: Array, b: Array) -> None:
-    """Overwrite inner products with the kernel's values, given the half squares of both sides."""
+@_inlined
+def _exponentiate(products: Array, a: Array, b: Array, found: Array, top: int, left: int) -> None:
+    """Turn inner products and both sides' half squares into values, from found[top, left] on."""
     for i in range(len(products)):
+        row = found[top + i, left:]
         for j in range(products.shape[1]):
             x = products[i, j] - a[i] - b[j]
-            products[i, j] = _exp_32(np.float32(x)) if products.itemsize == 4 else _exp_64(x)
+            row[j] = _exp_32(np.float32(x)) if products.itemsize == 4 else _exp_64(x)
 
 
 @_compiled

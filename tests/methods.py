@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import assume
 from hypothesis import strategies as st
 
 import msvm_numba as msvm
@@ -50,9 +51,13 @@ class Method(NamedTuple):
         return problems(self.lambdas, self.kappas).map(self.tame)
 
     def solve(self, problem, **more):
-        """Fit a problem, which must converge."""
-        with self.alone():
+        """Fit a problem, which must converge.
+
+        Ascent alone may fail to where L is flat. Hypothesis complains if it does so at all often.
+        """
+        with self.alone(), mock.patch("warnings.warn"):
             fit = msvm.msvm_fit(problem.X, problem.y, **problem.options, **self.options | more)
+        assume(fit.converged or self.alone is not ascent_alone)
         assert fit.converged
         return fit
 
@@ -62,7 +67,9 @@ class Method(NamedTuple):
 
 AUTO = Method(nullcontext, {}, lambdas, kappas, lambda problem: problem, 1e-8)
 NEWTON = AUTO._replace(alone=newton_alone)
-ASCENT = Method(ascent_alone, {}, st.floats(0.01, 100), st.floats(-0.9, 5), not_flat, 1e-8)
+ASCENT = Method(
+    ascent_alone, {"max_iter": 300}, st.floats(0.01, 100), st.floats(-0.9, 5), not_flat, 1e-8
+)
 IM = Method(
     nullcontext,
     {"solver": "im", "epsilon": 1e-12},

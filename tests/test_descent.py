@@ -90,7 +90,8 @@ def test_the_dual_objective_of_ascent_never_passes_the_least_loss(data, problem)
 @each_method()
 @given(st.data(), problems())
 def test_history_is_the_loss_of_what_an_earlier_stop_returns(method, data, problem):
-    options = problem.options | method.options | {"seedV": data.draw(points(problem))}
+    options = problem.options | {"seedV": data.draw(points(problem))}
+    options["solver"] = method.options.get("solver", "auto")
     with method.alone():
         check_history(data, problem, options)
 

@@ -143,8 +143,8 @@ def test_verbose_shows_each_iteration(capsys):
 @pytest.mark.parametrize(("dtype", "least"), [(np.float64, 699), (np.float32, 59)])
 def test_the_exponential_is_as_accurate_as_its_argument(dtype, least):
     x = -np.r_[0, np.geomspace(1e-18, least, 4001)].astype(dtype)
-    found, true = x[None].copy(), np.exp(x.astype(float))
-    _gaussian._exponentiate(found, np.zeros(1, dtype), 0 * x)
+    found, true = np.empty((1, x.size), dtype), np.exp(x.astype(float))
+    _gaussian._exponentiate(x[None], np.zeros(1, dtype), 0 * x, found, 0, 0)
     assert np.all(abs(found - true) <= 2 * np.finfo(dtype).eps * (1 - x) * true)
 
 

@@ -113,6 +113,15 @@ def test_most_of_the_kernel_is_never_computed():
 
 
 @pytest.mark.compiled
+def test_turns_do_not_stall_on_classes_that_overlap_and_differ_in_size(monkeypatch):
+    """The objects that are furthest off are then all of one class, which alone can hardly move."""
+    monkeypatch.setattr(msvm_numba._KernelAscent, "has_cost_enough", lambda _: False)
+    X, y = blobs(3000, 5, 4, 0.2)
+    options = {"kappa": -0.5, "epsilon": 1e-6, "cache_size": 0.3, "max_iter": 70}
+    assert msvm_kernel_path(blocks(rbf(X)), y == 0, [1 / 6000], **options)[0].converged
+
+
+@pytest.mark.compiled
 def test_threads_change_nothing():
     X, y = blobs(2500, 4, 3)
     kernel = blocks(rbf(X))
