@@ -431,7 +431,7 @@ def _forgiving(access: Callable[..., Any], empty: Callable[[], None]) -> Callabl
 # ---- End of the shared part ----------------------------------------------------------------------
 
 
-# For the innermost loops, which make no arrays. They run a third faster if they count no references.
+# For inner loops that make no arrays. They run a third faster if they count no references.
 _inlined = partial(_compiled, forceinline=True, _nrt=False)
 
 

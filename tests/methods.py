@@ -57,7 +57,8 @@ class Method(NamedTuple):
         """
         with self.alone(), mock.patch("warnings.warn"):
             fit = msvm.msvm_fit(problem.X, problem.y, **problem.options, **self.options | more)
-        assume(fit.converged or self.alone is not ascent_alone)
+        if self.alone is ascent_alone:
+            assume(fit.converged)
         assert fit.converged
         return fit
 
