@@ -1357,7 +1357,7 @@ _LEAST_GAP = 1e-12  # the share of L down to which a duality gap can be told
 _FLAT_WIDTHS = 4  # plus kappa: how far an intercept that meets no curvature may be from the best
 _FLAT_TOLERANCE = 1e-6  # since that is an estimate, it is held to at least this
 _FIRM = 0.01  # a margin pins the intercept if it lies this share of the width inside the curve
-_PROJECTION_PASSES = 10_000
+_PROJECTION_STEPS = 10**7  # the most pairs of classes to visit in seeking the central intercept
 
 
 class _Point(NamedTuple):
@@ -1600,7 +1600,7 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
     """Project onto the shifts with shift[k] - shift[j] <= room[j, k], by Hildreth's method."""
     shift = wanted.copy()
     pushes = np.zeros(room.shape)
-    for _ in range(_PROJECTION_PASSES):
+    for _ in range(_PROJECTION_STEPS // room.size):
         largest = 0.0
         for j in range(len(room)):
             for k in range(len(room)):

@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from benchmarks import (
     authors,
+    cells,
     crda,
     genes,
     kernels,
@@ -25,6 +26,7 @@ BENCHMARKS = {
         *(linear.linear, probabilities.probabilities, kernels.kernels, kernels.large_kernel),
         *(searches.searches, authors.gensvm, authors.original),
         *(startup.startup, mechanisms.mechanisms, crda.search, genes.genes),
+        *(cells.cells, cells.atlas),
     )
 }
 
