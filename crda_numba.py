@@ -41,7 +41,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CRDA0",
     "CRDA0Result",

@@ -15,7 +15,8 @@ where h is the Huber hinge.
 
 You can stop reading after the section "The paper's method". The next two run it, on centred data.
 The rest reaches the same minimum faster, by Newton's method where its system is small, and by
-dual ascent elsewhere. To change the penalty, see `_penalty`.
+dual ascent elsewhere. Nothing but `msvm_kernel_path` needs the section "SVM kernels". To change the
+penalty, see `_penalty`.
 
     In the paper   Here      Shape        Meaning
     Z              Z         n x (m+1)    [1 X]
@@ -64,7 +65,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import linalg, sparse
 from scipy.linalg import blas, lapack
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "MSVMFit",
     "SimplexGen",
@@ -250,20 +251,22 @@ def msvm_kernel_path(
     definite: bool = False,
     **options: Any,
 ) -> list[MSVMFit]:
-    """Fit one kernel model per penalty, computing only the rows of the kernel that it needs.
+    """Fit one kernel model per penalty, computing only the blocks of the kernel that it needs.
 
     Parameters
     ----------
     kernel : callable
         ``kernel(rows, columns)`` returns that block of the n x n kernel matrix, for two arrays
-        of positions. `columns` is sorted.
+        of positions. `columns` is sorted. It is asked for a value several times, and from up to
+        `n_threads` threads at once, so look up values that are dear. It may return float32.
     y, lambdas, **options
         As for `msvm_path`, with the solver "auto".
     cache_size : float
-        The megabytes in which to keep kernel values. It changes the time taken, not the fit.
+        The most megabytes for kernel values. It changes the time taken, not the optimum.
     definite : bool
         Promise that the matrix has no negative eigenvalue. Otherwise a sample of it is checked,
-        and if it has any, the fit is to its positive part (see `MAX_INDEFINITE_OBJECTS`).
+        and if it has any once it is centred, the fit is to the matrix's positive part. All objects
+        are then in `support`, and there may be at most `MAX_INDEFINITE_OBJECTS`.
 
     Returns
     -------
@@ -439,7 +442,7 @@ _inlined = partial(_compiled, forceinline=True, _nrt=False)
 
 _PLAIN_STEPS = 51  # after these, the paper doubles each step
 _BREAKDOWN = 1e-6  # a step that raises the loss by this share was not solved
-_LIFT = 1e-15  # of the diagonal of Z'AZ, which may be singular; a steeper majorizer still is one
+_LIFT = 1e-15  # Z'AZ may be singular, so its diagonal grows by this share; g still lies above L
 _TOUCHING = 1e-11  # the rounding in the majorizer's value, as a share of the size of its terms
 
 
@@ -983,17 +986,17 @@ def _threads(n_threads: int) -> Iterator[Any]:
 # The solvers see the objects as dense or sparse rows, and in coordinates of their own. This rests
 # on `_penalty` being the same in every direction.
 
-_CONDITION = 1e6  # per object: the condition number of X X' beyond which it has too few digits
-_HUGE = 1e6  # a feature this many times the size of others costs them the digits that they need
-_LARGE_MEAN = 300  # taking off a larger one would cost a feature's small values too many digits
-_NAMED = 3  # the most huge features that a warning names
+_CONDITION = 1e6  # X X' has too few digits if its condition number passes this times n
+_LARGE_MEAN = 300  # taking off a larger mean would cost a feature's small values too many digits
+_HUGE = 1e6  # if a fit does not converge, its warning names features that span more than this
+_NAMED = 3  # and it names at most this many
 _USED_SHARE = 0.5  # empty columns are dropped if the others are fewer than this share
-_HARD_MARGIN = 1e-7  # errors below this share of L leave margins as close to 1, on either side
-_BLOCK_CELLS = 2**19  # the fewest numbers in a block of objects, the unit of work for a thread
-_BLOCK_RATIO = 4  # and the fewest for each number that the block returns
+_HARD_MARGIN = 1e-7  # if the errors are below this share of L, a margin this near 1 counts as 1
+_BLOCK_CELLS = 2**19  # a thread takes a block of objects that holds at least this many numbers
+_BLOCK_RATIO = 4  # and at least this many times as many as the Hessian that it returns
 _THREADED_BLOCKS = 3  # the fewest blocks that are worth threads
-_MARGIN_CELLS = 4  # the numbers that go with one margin
-_MIN_TILE, _MAX_TILE = 32, 500  # rows per call to BLAS: worth the call, and within the cache
+_MARGIN_CELLS = 4  # in that count, a margin stands for this many numbers
+_MIN_TILE, _MAX_TILE = 32, 500  # BLAS gets enough rows to be worth a call, but what stays in cache
 _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
 _SPARSE_COST = 8  # a multiplication by a sparse entry, in multiplications by BLAS
 _GATHER_COST = 20  # copying an entry of a dense row, in the same unit
@@ -1354,7 +1357,7 @@ def _gram(
 
 _PENALTY_SHARE = 0.01  # a penalty below this share of L tightens the tolerance, so that W is sharp
 _LEAST_GAP = 1e-12  # the share of L down to which a duality gap can be told
-_FLAT_WIDTHS = 4  # plus kappa: how far an intercept that meets no curvature may be from the best
+_FLAT_WIDTHS = 4  # where L is flat in the intercept, the best is taken to be within this plus kappa
 _FLAT_TOLERANCE = 1e-6  # since that is an estimate, it is held to at least this
 _FIRM = 0.01  # a margin pins the intercept if it lies this share of the width inside the curve
 _PROJECTION_STEPS = 10**7  # the most pairs of classes to visit in seeking the central intercept
@@ -1621,28 +1624,29 @@ _FEW_OBJECTS = 500  # up to here the last digits cost almost nothing, so any tol
 _MAX_SERIAL = 600  # the order of the largest that is factored without LAPACK, beside threads
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
-_SHORT_PRICE = 0.4  # what such a step counts towards a new Hessian, in factorizations
+_SHORT_PRICE = 0.4  # each such step pays this share of the price of a new Hessian
 _INTERCEPT_STEP = 100  # the longest step for an intercept that meets no curvature
-_INTERCEPT_RIDGE = 1e-10  # times L: keeps its system regular where its slope is zero too
-_LIFTS = 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0  # of a diagonal, if rounding makes a matrix indefinite
-_STIFF = 1e12  # curvature over the penalty's, beyond which Woodbury's identity loses all digits
-_INTERCEPT_REACHES, _INTERCEPT_STIFFNESS = 100, 1e7  # so they also limit the intercept's rate there
-_FLAT_SLOPE = 0.6  # a line search ends at this share of the first slope
-_MAX_PROBES = 60
-_MAX_STEP = 100  # times Newton's; a longer one would magnify the rounding in the margins
+_INTERCEPT_RIDGE = 1e-10  # the intercept gets this share of L as curvature, to keep steps finite
+# If rounding makes a matrix indefinite, its diagonal grows by each of these shares in turn.
+_LIFTS = 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0
+_STIFF = 1e12  # Woodbury's identity has no digits left if errors curve this much more than penalty
+# It also needs a finite rate for the intercept: this many reaches, plus this many times softness.
+_INTERCEPT_REACHES, _INTERCEPT_STIFFNESS = 100, 1e7
+_FLAT_SLOPE = 0.6  # a line search ends when the slope has fallen to this share
+_MAX_PROBES = 60  # or after this many trials
+_MAX_STEP = 100  # a step of more times Newton's would magnify the rounding in the margins
 _LONGER, _SHORTER = 4, 8  # the factors by which a line search looks for a bracket
-_LONGEST = 10  # the most by which Newton's guess may lengthen a step there
 _FIRST_WIDTH = 1.01  # margins start at 0, which must lie on the curved part
 _WIDEN, _NARROW = 10, 4  # the factors by which the hinge's width changes
 _FAR = 0.01  # a gain above this share of the errors shows that the optimum is far
 _PROGRESS = 0.5  # an iteration is not idle if the gradient's square falls to this share
-_IDLE_HESSIAN, _IDLE_WIDTH = 2, 3  # the idle iterations after which these are renewed
-_IDLE_EXACT, _IDLE_ESTIMATED = 8, 200  # and after which the search ends, by the kind of Hessian
-_HARD_WIDTHS = 8  # the widths to try for a hard margin
-_HARD_TOLERANCE = 1e-10  # what float64 allows on those
-_HARD_SHARE = 0.25  # of the tolerance; the rest is for stretching
-_LEAST_MARGIN = 0.5  # the least that stretching brings up to 1
-_STRETCH_COST = 4e-9  # the share of L that stretching costs, if one margin is 20 times too deep
+_IDLE_HESSIAN, _IDLE_WIDTH = 2, 3  # more idle iterations renew the Hessian, and narrow the hinge
+_IDLE_EXACT, _IDLE_ESTIMATED = 8, 200  # this many end the search, with a true or estimated Hessian
+_HARD_WIDTHS = 8  # for a hard margin, the hinge is widened at most this many times
+_HARD_TOLERANCE = 1e-10  # float64 cannot solve those problems more closely than this
+_HARD_SHARE = 0.25  # they get this share of the tolerance, and stretching gets the rest
+_LEAST_MARGIN = 0.5  # stretching does not bring a smaller margin up to 1
+_STRETCH_COST = 4e-9  # stretching may always raise L by this share
 
 _Descent = Generator[tuple[_Point, bool], None, _Point]  # `_Steps` that return their last point
 
@@ -1794,7 +1798,7 @@ def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> t
         step = step - slope / bend if bend > 0 else math.inf
         if low == 0 and not 0 < step < high:  # Newton's guess has left the bracket
             step = high / _SHORTER
-        elif low > 0 and not low < step < min(high, _LONGEST * low):
+        elif low > 0 and not low < step < min(high, _LONGER * low):
             step = _LONGER * low if high == math.inf else math.sqrt(low * high)
         step = min(step, _MAX_STEP)
         errors, slope, bend = loss.between(point, full, step)
@@ -2068,14 +2072,14 @@ def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
 # duals are zero, so it visits only a working set of margins, which is chosen anew in each round.
 
 _JOINING = 3  # how many of an object's margins may join in a round, besides as many as it has
-_MAX_PAIRS = 10  # pairs of sweeps in a round
+_MAX_PAIRS = 10  # a round has at most this many pairs of sweeps
 _EXHAUSTED = 1e-3  # a round ends when the sweeps' changes have fallen to this share
 _HEAVY = 10  # the most features whose rates are lowered
 # A direction that all n objects share, such as the intercept's, slows sweeps if it is steep. So its
 # part in an object's reach is held to this number, divided by the root of n.
 _COMMON_REACH = 2
-_SETTLE_STEPS = 30
-_SETTLE_SHARE = 0.01  # of an object's squared residual, that may be left for the next sweep
+_SETTLE_STEPS = 30  # an object is settled in at most this many Newton steps
+_SETTLE_SHARE = 0.01  # and fewer if its squared residual has fallen to this share
 
 
 class _Duals(NamedTuple):
@@ -2126,7 +2130,7 @@ class _Ascent:
         typical_reach += _TINY
         self.stiffness = 2 * typical_reach / loss.softness  # below 1, momentum only overshoots
         self.hardness = 1 + math.log10(1 + self.stiffness) / 2  # Newton's steps shorten with it
-        self.common_rate = _COMMON_REACH * (typical_reach + loss.softness)  # over the root of n
+        self.common_rate = _COMMON_REACH * (typical_reach + loss.softness)  # times root n
         # An object that can hardly move its own scores will end with all its margins in error.
         self.joining = _JOINING + int(min(self.K, loss.softness / typical_reach))
         starts = np.zeros(loss.y.size + 1, np.intp)
@@ -2601,9 +2605,9 @@ def _newton_moves(work: _Work, size: int, reach: float, coupling: float) -> None
 
 _ITERATION_COST = 1e6  # Python's part of an iteration
 _MARGIN_COST = 60  # the hinge of one margin
-_CHOLESKY_COST = 1 / 5  # times the order cubed
-_SCAN_COST = 4  # per object and pair of classes
-_WOODBURY_COST = 60  # per pair of curved margins, besides their products
+_CHOLESKY_COST = 1 / 5  # a factorization costs this times the matrix's order cubed
+_SCAN_COST = 4  # looking whether an object links a pair of classes in the Hessian
+_WOODBURY_COST = 60  # one entry of Woodbury's matrix, besides its inner product
 _SWEEP_COST = 4  # reading and writing one number of a row in a sweep, which BLAS does not do
 _FETCH_COST = 20  # fetching that number from memory, out of order
 _HANDFUL = 100  # up to this many unknowns, Newton's method starts at once
@@ -2612,8 +2616,8 @@ _TALL = 20  # and with any number, if there are this many objects for each
 _ENTRY_COST = 400  # settling one entry of the working set
 _SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
 _FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
-_CROWDED = 3  # curved margins per unknown that slow ascent, and smooth the loss for Newton's method
-_SMOOTH_ITERATIONS = 300  # over that number: the iterations that then stand in for factorizations
+_CROWDED = 3  # with more curved margins per unknown, L is so smooth that L-BFGS needs no Hessian
+_SMOOTH_ITERATIONS = 300  # it then takes this many iterations, over the margins per unknown
 
 
 class _Costs(NamedTuple):
@@ -2690,7 +2694,7 @@ _FINE_DROP = 3e-5  # and otherwise to this share, since scoring costs more than 
 _OVERDO = 20  # the last round lowers them this much further than it must, to spare another
 _GREED = 3  # a sweep settles the objects that are off by this many times the mean
 _SURE_SHARE = 0.5  # or by this share of the most, so that each scan settles some
-_MAX_SCANS = 100  # of the working set, in one sweep
+_MAX_SCANS = 100  # a sweep scans the working set at most this many times
 _SCANS_COST = 6000  # looking at an entry in all of those, in multiplications by BLAS
 _CHECKED_OBJECTS = 1500  # the most objects on which the kernel's symmetry and sign are checked
 _KERNEL_NOISE = 1e-6  # the share of the kernel's size that may be rounding, as in float32
@@ -2941,7 +2945,7 @@ def _store(
 
 
 class _Squares(NamedTuple):
-    """What a greedy sweep needs besides the duals. Entry e has the score scores[slots[e]] + t."""
+    """What a greedy sweep needs besides the duals. Entry e has its score at slots[e], less t."""
 
     values: Array  # class k's square of the kernel starts at values[firsts[k]]
     firsts: Array
@@ -2949,6 +2953,7 @@ class _Squares(NamedTuple):
     moves: Array  # how far the sweeps have moved those
     bounds: Array
     slots: Array
+    reaches: Array  # those of the objects that are swept
     rate: float  # in the unit of the values
     intercept_rate: float
 
@@ -2994,7 +2999,7 @@ class _KernelAscent(_Ascent):
             members[:, waiting] = False
         return objects, members if cells < objects.size**2 else members.any(axis=0, keepdims=True)
 
-    def _squares(self, members: Array, imbalance: Array) -> _Squares:
+    def _squares(self, objects: Array, members: Array, imbalance: Array) -> _Squares:
         loss, matrix, duals = self.loss, self.loss.data, self.duals
         values = matrix.squares([np.flatnonzero(marks) for marks in members], loss.each)
         sizes = members.sum(axis=1)
@@ -3005,8 +3010,12 @@ class _KernelAscent(_Ascent):
         centring = np.outer(loss.rate * imbalance, matrix.means - matrix.mean)
         scores = (matrix.scores(self._theta(duals), loss.each)[0] + centring)[members]
         moves = np.zeros(scores.size, np.float32)
-        rates = loss.rate * matrix.spread, self.common_rate / math.sqrt(1 + sizes.mean())
-        return _Squares(values, firsts, scores, moves, bounds, slots, *rates)
+        rate = loss.rate * matrix.spread
+        intercept_rate = self.common_rate / math.sqrt(1 + sizes.mean())
+        k, slot = loss.y[objects], slots[duals.starts[objects]]
+        diagonal = values[firsts[k] + (slot - bounds[k]) * (np.diff(bounds)[k] + 1)]
+        reaches = intercept_rate + rate * diagonal.astype(float).clip(0)
+        return _Squares(values, firsts, scores, moves, bounds, slots, reaches, rate, intercept_rate)
 
     def climb(self, point: _Point, pairs: int, wanted: float) -> _Point:
         loss = self.loss
@@ -3015,9 +3024,8 @@ class _KernelAscent(_Ascent):
         objects, members = self._turn(point, working_set)
         duals = self.duals
         imbalance = np.bincount(duals.classes, duals.G, self.K)
-        squares = self._squares(members, imbalance)
-        reaches = _reaches(objects, duals, squares)
-        fixed = reaches, loss.weight, *loss.model.hinge, duals, squares, self.work
+        squares = self._squares(objects, members, imbalance)
+        fixed = loss.weight, *loss.model.hinge, duals, squares, self.work
         t = self.anchor - squares.intercept_rate * imbalance
         complete = objects.size == working_set.size and (admitted | (point.Q >= 1)).all()
         enough = max(_FINE_DROP if complete else _ROUGH_DROP, wanted / _OVERDO)
@@ -3040,7 +3048,7 @@ class _KernelAscent(_Ascent):
         theta = self._theta(duals)
         holding = duals.G[duals.starts[objects]] != 0
         if holding.any():
-            theta[1 + objects[holding][reaches[holding].argmin()]] -= theta.sum(axis=0)
+            theta[1 + objects[holding][squares.reaches[holding].argmin()]] -= theta.sum(axis=0)
         theta[0] = settled
         return loss.at(theta)._replace(duals=duals)
 
@@ -3053,21 +3061,9 @@ class _KernelAscent(_Ascent):
         return max(self.loss.data.n, margins) <= _MAX_FACTOR and self.spent > self.hardness * newton
 
 
-@_compiled
-def _reaches(objects: Array, duals: _Duals, squares: _Squares) -> Array:
-    values, firsts, _, _, bounds, slots, rate, intercept_rate = squares
-    reaches = np.empty(len(objects))
-    for place, i in enumerate(objects):
-        k, slot = duals.classes[duals.starts[i]], slots[duals.starts[i]]
-        diagonal = values[firsts[k] + (slot - bounds[k]) * (bounds[k + 1] - bounds[k] + 1)]
-        reaches[place] = intercept_rate + rate * max(0.0, diagonal)
-    return reaches
-
-
 @_inlined
 def _sweep_greedily(
-    objects: Array, shuffle: Array, order: Array, reaches: Array, weight: Array,
-    p: float | None, kappa: float,
+    objects: Array, shuffle: Array, order: Array, weight: Array, p: float | None, kappa: float,
     duals: _Duals, squares: _Squares, work: _Work, target: float, worth: Array, t: Array,
 ) -> float:  # fmt: skip
     """Scan the objects and settle those far off, until as many are settled as there are objects.
@@ -3075,7 +3071,7 @@ def _sweep_greedily(
     Stop sooner if they are off by less than `target` in all. Return that total for the first scan.
     """
     starts, classes, G, _, depths = duals
-    values, firsts, scores, moves, bounds, slots, rate, intercept_rate = squares
+    values, firsts, scores, moves, bounds, slots, reaches, rate, intercept_rate = squares
     width = kappa + 1
     threshold = math.inf
     n_settled = 0
@@ -3095,9 +3091,8 @@ def _sweep_greedily(
             off = deepest = 0.0
             for e in range(first + 1, last):
                 held = softness * G[e] if by_sum else max(0.0, depths[e])
-                wanted = held + share * (
-                    1 - own + scores[slots[e]] + moves[slots[e]] + t[classes[e]] - held
-                )
+                depth = 1 - own + scores[slots[e]] + moves[slots[e]] + t[classes[e]]
+                wanted = held + share * (depth - held)
                 deepest = max(deepest, wanted)
                 off += (min(max(wanted, 0.0), width if by_sum else math.inf) - held) ** 2
             off /= share * softness

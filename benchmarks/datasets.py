@@ -6,10 +6,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 from sklearn import datasets as bundled
-from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 from sklearn.preprocessing import OneHotEncoder, minmax_scale
 
-from benchmarks import texts
 from benchmarks.downloads import from_package
 
 Data = tuple[NDArray, NDArray]
@@ -17,8 +15,6 @@ Data = tuple[NDArray, NDArray]
 LATE = 15  # minutes, as the Bureau counts a delay
 SAMPLED_FLIGHTS = 20_000
 LEAST_FLIGHTS = 4  # to a destination, so that it is on both sides of a split
-
-VECTORIZERS = {"counts": CountVectorizer, "tfidf": TfidfVectorizer}
 
 
 def _keel(name: str) -> tuple[NDArray, NDArray]:
@@ -57,20 +53,6 @@ def one_hot(name: str) -> Data:
     """Load a KEEL table of categories, with a sparse column for each level."""
     X, y = _keel(name)
     return OneHotEncoder().fit_transform(X), _positions(y)
-
-
-def r8(weighting: str) -> Data:
-    """Reuters R8's training stories, as word "counts" or "tfidf"."""
-    return _words(texts.r8("train"), weighting)
-
-
-def banking77(weighting: str) -> Data:
-    """BANKING77's training queries, as word "counts" or "tfidf"."""
-    return _words(texts.banking77("train"), weighting)
-
-
-def _words(corpus: texts.Corpus, weighting: str) -> Data:
-    return VECTORIZERS[weighting](dtype=np.float64).fit_transform(corpus[0]), _positions(corpus[1])
 
 
 def diamonds() -> Data:
