@@ -6,7 +6,7 @@ BIN := .venv/bin
 LOWEST ?= .venv/lowest
 PEERS := benchmarks/.peers
 PROPERTIES := $(patsubst %,tests/test_%.py,majorization descent optimum one_answer solver_parts \
-	kernel_solver crda_properties)
+	kernel_solver crda_properties crda_cells)
 
 .PHONY: demo test lowest verify coverage lint bench bench-avx2 gensvm
 

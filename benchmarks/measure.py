@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from tests.memory import peak
-
 Call = Callable[[], Any]
 
 SLOW = 2.0  # seconds
@@ -41,10 +39,6 @@ def once(call: Call) -> tuple[float, Any]:
     start = perf_counter()
     result = call()
     return perf_counter() - start, result
-
-
-def megabytes(call: Call) -> str:
-    return f"{peak(call) / 1e6:.1f} MB"
 
 
 def size(data: tuple[Any, Any]) -> str:

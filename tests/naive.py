@@ -1,6 +1,6 @@
 """Both methods in plain NumPy, straight from their formulas, sharing no code with the modules.
 
-The tests hold the modules to these, and the benchmarks time the modules against them.
+The tests hold the modules to these.
 Labels here are positions 0..K-1.
 """
 
