@@ -1632,7 +1632,7 @@ _LIFTS = 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0
 _STIFF = 1e12  # Woodbury's identity has no digits left if errors curve this much more than penalty
 # It also needs a finite rate for the intercept: this many reaches, plus this many times softness.
 _INTERCEPT_REACHES, _INTERCEPT_STIFFNESS = 100, 1e7
-_FLAT_SLOPE = 0.6  # a line search ends when the slope has fallen to this share
+_FLAT_SLOPE = 0.5  # a line search ends when the slope has fallen to this share
 _MAX_PROBES = 60  # or after this many trials
 _MAX_STEP = 100  # a step of more times Newton's would magnify the rounding in the margins
 _LONGER, _SHORTER = 4, 8  # the factors by which a line search looks for a bracket
@@ -1690,7 +1690,8 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         gap = loss.rate * _dot(reached.gradient[1:], reached.gradient[1:]) / 2
         done = wide is loss and loss.is_near_least(reached, gap, reached.gradient[0], tolerance)
         if not done and wide is loss and inverse.exact and gain <= _allowed(point, tolerance):
-            done = _is_near_least_by_step(loss, point, direction, tolerance)
+            trials = direction, 0 * direction  # a step on mere rounding can overshoot a knot
+            done = any(_is_near_least_by_step(loss, point, trial, tolerance) for trial in trials)
         steepness = _dot(reached.gradient, reached.gradient)
         if reached.value < least * (1 - _ROUNDING) or steepness < _PROGRESS * record:
             idle = 0

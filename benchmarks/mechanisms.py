@@ -14,7 +14,7 @@ from benchmarks.measure import Call, race, row, table, times
 from benchmarks.splits import SETS
 from msvm_crda_extras import MSVMClassifier, _kernels
 
-_choose, _extrapolate, _costs = msvm._choose, msvm._extrapolate, msvm._newton_costs
+_choose, _extrapolate = msvm._choose, msvm._extrapolate
 
 
 def all_margins(Q: Any, y: Any, admitted: Any, joining: int, *duals: Any) -> None:
@@ -23,10 +23,6 @@ def all_margins(Q: Any, y: Any, admitted: Any, joining: int, *duals: Any) -> Non
 
 def without_stride(now: Any, before: Any, stride: float) -> None:
     _extrapolate(now, before, 0.0)
-
-
-def without_woodbury(*arguments: Any) -> Any:
-    return _costs(*arguments)._replace(margins=math.inf)
 
 
 class Case(NamedTuple):
@@ -54,9 +50,6 @@ CASES = {
         "Ohsumed, counts", {"_first_copies": lambda X, y, rows: rows}, rows=bootstrap
     ),
     "Heavy features": Case("Ohsumed, counts", {"_HEAVY": 0}),
-    "Woodbury's identity": Case(
-        "MNIST", {"_newton_costs": without_woodbury}, {"lmd": 1e-8}, rows=lambda _: np.arange(1500)
-    ),
     "Widening": Case("segment", {"_FIRST_WIDTH": 0.0, "_FAR": math.inf}, {"kappa": -0.999}),
     "Threads": Case("flights, one-hot", {"_THREADED_BLOCKS": math.inf}, TWO),
     "Cholesky on one thread": Case("flights, one-hot", {"_MAX_SERIAL": 0}, TWO),

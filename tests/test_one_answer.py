@@ -155,3 +155,14 @@ def test_large_and_nearly_equal_columns_give_the_optimum_or_a_warning(m, unit):
     assert not fit.converged or fit.loss == pytest.approx(
         msvm_fit(turned, y).loss, 1e-15 * unit + 1e-8
     )
+
+
+@pytest.mark.parametrize("seed", [178, 213, 256, 265, 334])
+def test_rows_that_are_equal_but_for_rounding_reach_a_hard_margin(seed):
+    rng = np.random.default_rng(seed)
+    X, y = np.zeros((15, 30)), np.arange(15) % 3
+    X[rng.integers(15, size=4), rng.integers(30, size=4)] = rng.integers(-10, 11, 4)
+    X += (8 * rng.integers(-1, 2, (3, 30)) * (rng.random((3, 30)) < 0.2))[y]
+    problem = Problem(X, y, np.ones(15), 1.0, -0.999, 2e-6)
+    moved = X @ np.linalg.qr(rng.normal(size=(30, 30)))[0] + 200 * rng.normal(size=30)
+    assert solve(problem._replace(X=moved)).loss == same(solve(problem).loss)
