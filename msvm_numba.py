@@ -1621,7 +1621,6 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
 
 _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
 _FEW_OBJECTS = 500  # up to here the last digits cost almost nothing, so any tolerance gets them
-_MAX_SERIAL = 600  # the order of the largest that is factored without LAPACK, beside threads
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SHORT_PRICE = 0.4  # each such step pays this share of the price of a new Hessian
@@ -1908,7 +1907,7 @@ def _to_bends(Q: Array, G: Array, p: float | None, kappa: float) -> None:
             Q[k, i] = _bend(1 - Q[k, i], G[k, i], p, kappa)
 
 
-def _cholesky(build: Callable[[], Array], serial: bool = False) -> Array:
+def _cholesky(build: Callable[[], Array]) -> Array:
     """Return the lower Cholesky factor of a matrix, of which the upper triangle is read.
 
     Only a matrix that has overflowed fails at every lift. The line search refuses its direction.
@@ -1917,31 +1916,10 @@ def _cholesky(build: Callable[[], Array], serial: bool = False) -> Array:
         matrix = build()
         if lift:
             np.fill_diagonal(matrix, matrix.diagonal() * (1 + lift))
-        if serial and len(matrix) <= _MAX_SERIAL:
-            L, failed = matrix.T, _cholesky_on_one_thread(matrix)
-        else:
-            L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
+        L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
         if not failed:
             break
     return L
-
-
-@_compiled
-def _cholesky_on_one_thread(matrix: Array) -> bool:
-    """Overwrite the upper triangle with L', or return True on failure.
-
-    LAPACK would wake BLAS's threads, which then spin on the cores that the blocks need.
-    """
-    for i in range(len(matrix)):
-        row = matrix[i, i:]
-        for above in range(i):
-            _add(row, -matrix[above, i], matrix[above, i:])
-        if not row[0] > 0:
-            return True
-        root = math.sqrt(row[0])
-        for j in range(len(row)):
-            row[j] /= root
-    return False
 
 
 def _solve(L: Array, b: Array) -> Array:
@@ -1960,7 +1938,7 @@ def _factor_whole(loss: _Loss, point: _Point, ridge: Array) -> Solve:
         pair_ridge = ridge * ((stop - start) / (data.n * K))
         return (_hessian(data.dense, data.csr, data.tile(M * M), *curvature, pair_ridge),)
 
-    L = _cholesky(lambda: loss.sum(block_hessian, K)[0], data.suits_threads(K))
+    L = _cholesky(lambda: loss.sum(block_hessian, K)[0])
 
     def solve(b: Array) -> Array:
         x = np.zeros((M, K))
@@ -2616,7 +2594,7 @@ _FEW_UNKNOWNS = 400  # and up to this many, if there are more than twice as many
 _TALL = 20  # and with any number, if there are this many objects for each
 _ENTRY_COST = 400  # settling one entry of the working set
 _SWEEP_OVERHEAD = 4e5  # Python's part of a sweep
-_FACTORIZATIONS, _ITERATIONS = 12, 15  # what Newton's method takes on a problem that is not stiff
+_FACTORIZATIONS, _ITERATIONS = 12, 40  # what Newton's method takes on a problem that is not stiff
 _CROWDED = 3  # with more curved margins per unknown, L is so smooth that L-BFGS needs no Hessian
 _SMOOTH_ITERATIONS = 300  # it then takes this many iterations, over the margins per unknown
 
@@ -2690,13 +2668,14 @@ _GROWTH = 2  # for each object in a working set, this many may join it
 _TILE = 256, 1024  # rows and columns of the kernel that stay in the processor's cache together
 _MAX_SQUARES = 2**26  # the most kernel values to sweep on; more would seldom save a round
 _URGENCY = 0.25  # if objects must take turns, one's chance is this power of its part in the gap
-_ROUGH_DROP = 0.03  # while some objects wait, a round's sweeps lower their changes to this share
+_ROUGH_DROP = 3e-3  # while some objects wait, a round's sweeps lower their changes to this share
 _FINE_DROP = 3e-5  # and otherwise to this share, since scoring costs more than sweeps do
 _OVERDO = 20  # the last round lowers them this much further than it must, to spare another
 _GREED = 3  # a sweep settles the objects that are off by this many times the mean
 _SURE_SHARE = 0.5  # or by this share of the most, so that each scan settles some
 _MAX_SCANS = 100  # a sweep scans the working set at most this many times
 _SCANS_COST = 6000  # looking at an entry in all of those, in multiplications by BLAS
+_KERNEL_FACTORIZATIONS = 50  # Newton's method on a working set costs as much as this many
 _CHECKED_OBJECTS = 1500  # the most objects on which the kernel's symmetry and sign are checked
 _KERNEL_NOISE = 1e-6  # the share of the kernel's size that may be rounding, as in float32
 _MAX_DOUBT = 1e-5  # the share of L that may hang on the last digit of the kernel's values
@@ -3058,8 +3037,8 @@ class _KernelAscent(_Ascent):
         objects = int(np.count_nonzero(self.duals.sizes))
         margins = int(np.count_nonzero(self.duals.G > 0))
         factoring = _ITERATION_COST + margins**2 * (_CHOLESKY_COST * margins + objects / 2)
-        newton = _FACTORIZATIONS * factoring + _ITERATIONS * _ITERATION_COST
-        return max(self.loss.data.n, margins) <= _MAX_FACTOR and self.spent > self.hardness * newton
+        newton = self.hardness * _KERNEL_FACTORIZATIONS * factoring
+        return max(self.loss.data.n, margins) <= _MAX_FACTOR and self.spent > newton
 
 
 @_inlined
