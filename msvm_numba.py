@@ -1621,6 +1621,7 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
 
 _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
 _FEW_OBJECTS = 500  # up to here the last digits cost almost nothing, so any tolerance gets them
+_MAX_SERIAL = 600  # the order of the largest that is factored without LAPACK, beside threads
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SHORT_PRICE = 0.4  # each such step pays this share of the price of a new Hessian
@@ -1907,7 +1908,7 @@ def _to_bends(Q: Array, G: Array, p: float | None, kappa: float) -> None:
             Q[k, i] = _bend(1 - Q[k, i], G[k, i], p, kappa)
 
 
-def _cholesky(build: Callable[[], Array]) -> Array:
+def _cholesky(build: Callable[[], Array], serial: bool = False) -> Array:
     """Return the lower Cholesky factor of a matrix, of which the upper triangle is read.
 
     Only a matrix that has overflowed fails at every lift. The line search refuses its direction.
@@ -1916,10 +1917,31 @@ def _cholesky(build: Callable[[], Array]) -> Array:
         matrix = build()
         if lift:
             np.fill_diagonal(matrix, matrix.diagonal() * (1 + lift))
-        L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
+        if serial and len(matrix) <= _MAX_SERIAL:
+            L, failed = matrix.T, _cholesky_on_one_thread(matrix)
+        else:
+            L, failed = lapack.dpotrf(matrix.T, lower=True, clean=False, overwrite_a=True)
         if not failed:
             break
     return L
+
+
+@_compiled
+def _cholesky_on_one_thread(matrix: Array) -> bool:
+    """Overwrite the upper triangle with L', or return True on failure.
+
+    LAPACK would wake BLAS's threads, which then spin on the cores that the blocks need.
+    """
+    for i in range(len(matrix)):
+        row = matrix[i, i:]
+        for above in range(i):
+            _add(row, -matrix[above, i], matrix[above, i:])
+        if not row[0] > 0:
+            return True
+        root = math.sqrt(row[0])
+        for j in range(len(row)):
+            row[j] /= root
+    return False
 
 
 def _solve(L: Array, b: Array) -> Array:
@@ -1938,7 +1960,7 @@ def _factor_whole(loss: _Loss, point: _Point, ridge: Array) -> Solve:
         pair_ridge = ridge * ((stop - start) / (data.n * K))
         return (_hessian(data.dense, data.csr, data.tile(M * M), *curvature, pair_ridge),)
 
-    L = _cholesky(lambda: loss.sum(block_hessian, K)[0])
+    L = _cholesky(lambda: loss.sum(block_hessian, K)[0], data.suits_threads(K))
 
     def solve(b: Array) -> Array:
         x = np.zeros((M, K))

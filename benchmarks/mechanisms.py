@@ -52,6 +52,7 @@ CASES = {
     "Heavy features": Case("Ohsumed, counts", {"_HEAVY": 0}),
     "Widening": Case("segment", {"_FIRST_WIDTH": 0.0, "_FAR": math.inf}, {"kappa": -0.999}),
     "Threads": Case("flights, one-hot", {"_THREADED_BLOCKS": math.inf}, TWO),
+    "Cholesky on one thread": Case("flights, one-hot", {"_MAX_SERIAL": 0}, TWO),
     "Growth by stages": Case("ring", {"_FIRST_OBJECTS": 10_000}, RBF),
     "Kernel values in float32": Case("satimage", {"_SAFETY": math.inf}, RBF, _kernels),
     "The whole matrix at once": Case("MNIST", {"_DEAR": math.inf}, RBF, _kernels),

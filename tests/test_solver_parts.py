@@ -172,10 +172,11 @@ def test_a_slope_in_the_intercept_counts_in_full_where_no_margin_is_curved():
 
 
 @pytest.mark.parametrize("rank", [12, 5])
-def test_a_singular_matrix_gets_a_cholesky_factor_too(rank):
+def test_the_serial_cholesky_factor_is_lapacks(rank):
     root = np.random.default_rng(0).normal(size=(9, rank))
-    L = np.tril(msvm._cholesky(lambda: np.triu(root @ root.T)))
-    assert_allclose(L @ L.T, root @ root.T, atol=1e-9)
+    for serial in True, False:
+        L = np.tril(msvm._cholesky(lambda: np.triu(root @ root.T), serial))
+        assert_allclose(L @ L.T, root @ root.T, atol=1e-9)
 
 
 @forms
