@@ -899,6 +899,7 @@ def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[_Outcome]:
             if options.solver == "auto":
                 duals = best.duals
                 best = _with_central_intercept(loss, best) if converged else best
+                history[-1] = min(history[-1], best.value)
             if best is not start or first > history[-1]:  # or else keep the start, unrounded
                 reduced = best.V
                 V = objects.space.restore(reduced)
@@ -988,7 +989,7 @@ def _threads(n_threads: int) -> Iterator[Any]:
 
 _CONDITION = 1e6  # X X' has too few digits if its condition number passes this times n
 _LARGE_MEAN = 300  # taking off a larger mean would cost a feature's small values too many digits
-_HUGE = 1e6  # if a fit does not converge, its warning names features that span more than this
+_HUGE = 1e6  # values beyond this can defeat the solver, and a warning then names their features
 _NAMED = 3  # and it names at most this many
 _USED_SHARE = 0.5  # empty columns are dropped if the others are fewer than this share
 _HARD_MARGIN = 1e-7  # if the errors are below this share of L, a margin this near 1 counts as 1
@@ -1479,7 +1480,7 @@ class _Loss:
 def _allowed(point: _Point, tolerance: float) -> float:
     """Return the duality gap at which to stop."""
     size = min(point.value, point.penalty / _PENALTY_SHARE)
-    return max(tolerance * size, _LEAST_GAP * point.value, _TINY)
+    return max(tolerance / (1 + tolerance) * size, _LEAST_GAP * point.value, _TINY)
 
 
 def _beyond_rounding(sums: Array, sizes: Array | float) -> Array:
@@ -1736,9 +1737,13 @@ def _is_near_least_by_step(loss: _Loss, point: _Point, step: Array, tolerance: f
         Z, y, weight = loss.data.take(rows).Z, loss.y[rows], loss.weight[rows]
         moves = np.ascontiguousarray((Z @ step).T)
         moves = moves[y, rows - start] - moves
-        G, errors = loss.model.errors(point.Q[:, start:stop] + moves, y, weight)
-        steepness = weight / loss.model.width  # of a dual in its margin, which has rounding too
-        sizes = abs(G) + steepness * (abs(G) > _RESOLVED * steepness)
+        Q = point.Q[:, start:stop] + moves
+        G, errors = loss.model.errors(Q, y, weight)
+        # A margin's rounding shows in its dual, but a huge object at 1 must not excuse any slope.
+        steepness = weight / loss.model.width
+        ordinary = abs(Z).sum(axis=1) < _HUGE
+        noisy = np.where(ordinary, Q < 1 + _RESOLVED, abs(G) > _RESOLVED * steepness)
+        sizes = abs(G) + steepness * noisy
         return errors.sum() + _dot(G, moves), Z.T @ G.T, abs(Z).T @ sizes.T
 
     bound, gradient, sizes = loss.sum(block, len(point.Q))
@@ -2795,7 +2800,8 @@ class _KernelMatrix:
         self.means = self.times(sample, np.full((sample.size, 1), 1 / sample.size), map)[0]
         self.mean = self.means[sample].mean()
         self.rounding = float(np.finfo(values.dtype).eps * abs(values).max())
-        self.spread = max(values.diagonal().mean() - self.mean, self.rounding) or 1.0
+        spread = max(values.diagonal().mean() - self.mean, self.rounding)
+        self.spread = spread if spread > np.finfo(values.dtype).tiny else 1.0
 
     def suits_threads(self, K: int) -> bool:
         return self.n > _TILE[1]

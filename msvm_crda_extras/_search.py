@@ -36,6 +36,8 @@ class MSVMClassifierCV(GridSearchCV):
         The number of joblib workers. If there are several, each fit has one thread.
     verbose : int
         If not 0, report how many fits are done. Higher levels print as `GridSearchCV` does.
+    probability : bool
+        Calibrate the winner, so that the search offers `predict_proba`.
 
     Attributes
     ----------
@@ -65,6 +67,7 @@ class MSVMClassifierCV(GridSearchCV):
     # Searches that were pickled without these parameters find them here.
     refit: Any = True
     return_train_score = False
+    probability = False
 
     def __init__(
         self,
@@ -76,6 +79,7 @@ class MSVMClassifierCV(GridSearchCV):
         *,
         refit: Any = True,
         return_train_score: bool = False,
+        probability: bool = False,
     ) -> None:
         self.param_grid = param_grid
         self.cv = cv
@@ -84,6 +88,7 @@ class MSVMClassifierCV(GridSearchCV):
         self.verbose = verbose
         self.refit = refit
         self.return_train_score = return_train_score
+        self.probability = probability
 
     @property
     def estimator(self) -> MSVMClassifier:
@@ -118,6 +123,8 @@ class MSVMClassifierCV(GridSearchCV):
             super().fit(X, labels if plain else y, **params)
             if self.refit:
                 self.best_estimator_.n_threads = self.best_params_.get("n_threads")
+                if self.probability and not self.best_estimator_.probability:
+                    self.best_estimator_.set_params(probability=True).fit(X, y, sample_weight)
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -53,11 +53,12 @@ class Method(NamedTuple):
     def solve(self, problem, **more):
         """Fit a problem, which must converge.
 
-        Ascent alone may fail to where L is flat. Hypothesis complains if it does so at all often.
+        Ascent alone may not where L is flat, nor "im" if its doubled steps swing to and fro.
+        Hypothesis complains if that happens often.
         """
         with self.alone(), mock.patch("warnings.warn"):
             fit = msvm.msvm_fit(problem.X, problem.y, **problem.options, **self.options | more)
-        if self.alone is ascent_alone:
+        if "max_iter" in self.options:
             assume(fit.converged)
         assert fit.converged
         return fit
@@ -73,7 +74,7 @@ ASCENT = Method(
 )
 IM = Method(
     nullcontext,
-    {"solver": "im", "epsilon": 1e-12},
+    {"solver": "im", "epsilon": 1e-12, "max_iter": 5000},
     st.floats(0.1, 2),
     st.floats(-0.5, 3),
     well_conditioned,

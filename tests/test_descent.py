@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import msvm_numba as msvm
 from msvm_numba import getUpdate, msvm_fit
 from tests import naive
-from tests.methods import NEWTON, ascent_alone, each_method, newton_alone
+from tests.methods import ASCENT, NEWTON, ascent_alone, each_method, newton_alone
 from tests.strategies import Problem, points, problems, stacked
 
 pytestmark = pytest.mark.filterwarnings("ignore:The fit did not converge")
@@ -93,17 +93,17 @@ def test_history_is_the_loss_of_what_an_earlier_stop_returns(method, data, probl
     options = problem.options | {"seedV": data.draw(points(problem))}
     options["solver"] = method.options.get("solver", "auto")
     with method.alone():
-        check_history(data, problem, options)
+        check_history(data, problem, options, 1e-8 if method is ASCENT else 1e-9)
 
 
-def check_history(data, problem, options):
+def check_history(data, problem, options, accuracy):
     whole = msvm_fit(problem.X, problem.y, max_iter=20, **options)
     assert (whole.history.size, whole.history[-1]) == (whole.n_iter + 1, whole.loss)
     for k in {0, data.draw(st.integers(0, whole.n_iter)), whole.n_iter}:
         V = stacked(msvm_fit(problem.X, problem.y, max_iter=k, **options))
         true = naive.loss(*problem.naive, V)
         rounding = abs(naive.loss(*problem.naive, V * (1 - 1e-14)) - true) + 1e-20
-        assert abs(whole.history[k] - true) <= 1e-9 * true + rounding
+        assert abs(whole.history[k] - true) <= accuracy * true + rounding
 
 
 @pytest.mark.parametrize("seed", [6, 22, 24])

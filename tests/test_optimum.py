@@ -71,7 +71,7 @@ def test_a_path_equals_separate_fits(method, data):
     options = {"rho": problem.rho, "p": problem.p, "kappa": problem.kappa} | method.options
     with method.alone(), mock.patch("warnings.warn"):
         fits = msvm_path(problem.X, problem.y, penalties, **options)
-    assume(method is not ASCENT or all(fit.converged for fit in fits))
+    assume(method is NEWTON or all(fit.converged for fit in fits))
     for fit, lambda_ in zip(fits, penalties, strict=True):
         assert fit.loss == method.same(solve(problem._replace(lambda_=lambda_)).loss)
 

@@ -263,3 +263,12 @@ def test_a_dask_cluster_gives_the_serial_scores():
         spread = MSVMClassifierCV(GRID, verbose=1).fit(X, y)
     assert len({task["worker"] for task in tasks.data}) == 2
     assert_array_equal(scores(spread), scores(MSVMClassifierCV(GRID).fit(X, y)))
+
+
+def test_probability_calibrates_only_the_winner():
+    X, y = blobs()
+    w = 1 + np.arange(y.size) % 3
+    search = MSVMClassifierCV({"lmd": [1e-3, 1.0]}, probability=True).fit(X, y, w)
+    winner = MSVMClassifier(**search.best_params_, probability=True).fit(X, y, w)
+    np.testing.assert_array_equal(search.predict_proba(X), winner.predict_proba(X))
+    assert not hasattr(MSVMClassifierCV({"lmd": [1.0]}).fit(X, y), "predict_proba")
