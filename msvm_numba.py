@@ -1116,10 +1116,14 @@ def _features(X: Matrix, kept: Array) -> tuple["_Features", _Space]:
         if full.any():
             centre[full] = _centre(X[:, full].toarray())
             X = sparse.csr_array((X.data - centre[X.indices], X.indices, X.indptr), X.shape)
-        used = np.flatnonzero(counts)
-        if used.size >= _USED_SHARE * m:
-            return _Sparse(X), _Space(centre, [])
-        return _Sparse(X[:, used]), _Space(centre, [_selection(m, used)])
+        basis = []
+        if 1 < (large := np.flatnonzero(abs(centre) > _LARGE_MEAN)).size <= _HEAVY:
+            basis.append(_principal_axes(X, large))
+            X = (X @ basis[0]).sorted_indices()
+        if (used := np.flatnonzero(counts)).size < _USED_SHARE * m:
+            basis.append(_selection(m, used))
+            X = X[:, used]
+        return _Sparse(X), _Space(centre, basis)
 
     Z = np.ones((kept.size, m + 1))
     for batch in _batches(kept.size, m):
@@ -1130,6 +1134,17 @@ def _features(X: Matrix, kept: Array) -> tuple["_Features", _Space]:
         return _Dense(Z), _Space(centre, [])
     coordinates, basis = _span(Z[:, 1:])
     return _with_intercept(coordinates), _Space(centre, basis)
+
+
+def _principal_axes(X: Matrix, columns: Array) -> Matrix:
+    """Return the rotation that takes some columns to their principal axes, and leaves the others.
+
+    Large columns that are nearly equal, such as a start and an end time, would stall ascent.
+    """
+    block = X[:, columns].toarray()
+    change = sparse.csr_array(np.linalg.eigh(block.T @ block)[1] - np.eye(columns.size))
+    chosen = _selection(X.shape[1], columns)
+    return sparse.csr_array(sparse.eye_array(X.shape[1]) + chosen @ change @ chosen.T)
 
 
 def _with_intercept(X: Array) -> "_Dense":
@@ -2705,7 +2720,7 @@ _SCANS_COST = 6000  # looking at an entry in all of those, in multiplications by
 _KERNEL_FACTORIZATIONS = 50  # Newton's method on a working set costs as much as this many
 _CHECKED_OBJECTS = 1500  # the most objects on which the kernel's symmetry and sign are checked
 _KERNEL_NOISE = 1e-6  # the share of the kernel's size that may be rounding, as in float32
-_MAX_DOUBT = 1e-5  # the share of L that may hang on the last digit of the kernel's values
+_MAX_DOUBT = 0.01  # the share of L that may hang on the last digit of the kernel's values
 
 
 def _kernel_path(
@@ -2741,7 +2756,7 @@ class _Expansion(_Objects):
     def advice(self, names: Array | None) -> str:
         return (
             "The kernel's values may be too large beside their differences. "
-            "Centre and scale the features, or raise the penalty or kappa."
+            "Centre and scale the features, compute it in float64, or raise the penalty or kappa."
         )
 
 

@@ -112,7 +112,8 @@ class Kernel(NamedTuple):
         if self.function == "rbf":
             return _gaussian.values(rows, columns)
         if callable(self.function):
-            values = np.asarray(_dense(self.function(rows, columns)), float)
+            values = np.asarray(_dense(self.function(rows, columns)))
+            values = values if values.dtype == np.float32 else values.astype(float, copy=False)
             if values.shape != (shape := (length(rows), length(columns))):
                 raise ValueError(f"kernel(A, B) must have the shape {shape}, not {values.shape}")
             return values

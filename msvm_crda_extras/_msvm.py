@@ -104,11 +104,11 @@ class MSVMClassifier(Classifier, BaseEstimator):
     max_iter, n_threads : int, optional
         As for `msvm_numba.msvm_fit`. Here -1 also gives the default.
     solver : {"auto", "im"}
-        The fast solver, or the paper's far slower iterative majorization.
+        The fast solver, or the paper's far slower iterative majorization (linear only).
     verbose : bool or int
         Print the loss at each iteration.
     cache_size : float
-        The most megabytes for kernel values. It changes the time, not the model.
+        The most megabytes for kernel values. It changes the time, not the optimum.
     gamma_factor : float
         Multiplies `gamma`, so that a grid can try widths around "scale" in any unit.
     probability : bool
@@ -117,11 +117,12 @@ class MSVMClassifier(Classifier, BaseEstimator):
     Attributes
     ----------
     classes_ : ndarray, (K,)
-        The sorted labels of the samples that had weight.
+        The sorted labels of the samples whose `sample_weight` is above 0.
     coef_, intercept_ : ndarray, (K, n_features) and (K,)
         The linear kernel's scores are ``X @ coef_.T + intercept_``. One row for two classes.
     support_ : ndarray
-        The positions of the training samples with a margin below 1.
+        The positions of the training samples with a margin below 1. With a kernel, those that
+        have a coefficient, which are all if it has negative eigenvalues.
     n_support_ : ndarray, (K,)
         How many of those each class has.
     support_vectors_, dual_coef_ : ndarray, (n_support, n_features) and (K, n_support)

@@ -9,7 +9,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from scipy.spatial.distance import cdist
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits, load_iris
+from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics.pairwise import additive_chi2_kernel, pairwise_kernels
 
 from msvm_crda_extras import MSVMClassifier, MSVMClassifierCV, _gaussian
@@ -181,3 +182,12 @@ def test_one_row_gets_its_scores_in_either_form(name, fitted):
 def test_the_additive_chi2_kernel_keeps_only_support_vectors():
     X, y = load_digits(return_X_y=True)
     assert MSVMClassifier(kernel=additive_chi2_kernel).fit(X[:500], y[:500]).support_.size < 250
+
+
+def test_a_float32_kernel_warns_only_if_its_rounding_matters():
+    X, y = load_breast_cancer(return_X_y=True)
+    with pytest.warns(ConvergenceWarning, match="compute it in float64"):
+        MSVMClassifier(kernel=lambda A, B: A @ B.T).fit(X.astype(np.float32), y)
+    X, y = load_iris(return_X_y=True)
+    matrix = pairwise_kernels(X.astype(np.float32), metric="rbf")
+    assert MSVMClassifier(kernel="precomputed", lmd=1e-6).fit(matrix, y).result_.converged

@@ -166,3 +166,16 @@ def test_rows_that_are_equal_but_for_rounding_reach_a_hard_margin(seed):
     problem = Problem(X, y, np.ones(15), 1.0, -0.999, 2e-6)
     moved = X @ np.linalg.qr(rng.normal(size=(30, 30)))[0] + 200 * rng.normal(size=30)
     assert solve(problem._replace(X=moved)).loss == same(solve(problem).loss)
+
+
+@pytest.mark.compiled
+def test_sparse_data_with_a_start_and_an_end_time():
+    rng = np.random.default_rng(0)
+    y, words = rng.integers(4, size=600), sparse.random(600, 1500, 0.01, random_state=0)
+    start, length = 1.7e9 + rng.uniform(0, 3e7, 600), rng.uniform(0, 100, 600)
+    times, turned = np.c_[start, start + length], np.c_[2 * start + length, length] / np.sqrt(2)
+    X = sparse.hstack([words, times], "csr")
+    fit = msvm_fit(X, y, max_iter=50)
+    assert fit.loss == pytest.approx(msvm_fit(sparse.hstack([words, turned]), y).loss, rel=1e-7)
+    errors = naive.loss(X @ fit.W + fit.t, y, 1, 1.0, 0.5, 0, np.eye(3))
+    assert fit.loss == pytest.approx(errors + np.sum(fit.W**2) / 1200, rel=1e-7)
