@@ -898,7 +898,8 @@ def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[_Outcome]:
             best, history, converged = _follow(steps, start, first, options)
             if options.solver == "auto":
                 duals = best.duals
-                best = _with_central_intercept(loss, best) if converged else best
+            if options.solver == "auto" and converged:
+                best = _with_central_intercept(loss, best)
                 history[-1] = min(history[-1], best.value)
             if best is not start or first > history[-1]:  # or else keep the start, unrounded
                 reduced = best.V
@@ -1708,6 +1709,8 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         if not done and wide is loss and inverse.exact and gain <= _allowed(point, tolerance):
             trials = direction, 0 * direction  # a step on mere rounding can overshoot a knot
             done = any(_is_near_least_by_step(loss, point, trial, tolerance) for trial in trials)
+        if done and not tolerance and not inverse.exact:  # an exact step gives W its last digits
+            done, inverse.paid = False, 1.0
         steepness = _dot(reached.gradient, reached.gradient)
         if reached.value < least * (1 - _ROUNDING) or steepness < _PROGRESS * record:
             idle = 0

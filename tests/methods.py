@@ -7,7 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import assume
+from hypothesis import reject
 from hypothesis import strategies as st
 
 import msvm_numba as msvm
@@ -54,12 +54,13 @@ class Method(NamedTuple):
         """Fit a problem, which must converge.
 
         Ascent alone may not where L is flat, nor "im" if its doubled steps swing to and fro.
-        Hypothesis complains if that happens often.
+        They must still come close.
         """
         with self.alone(), mock.patch("warnings.warn"):
             fit = msvm.msvm_fit(problem.X, problem.y, **problem.options, **self.options | more)
-        if "max_iter" in self.options:
-            assume(fit.converged)
+        if "max_iter" in self.options and not fit.converged:
+            assert fit.loss == pytest.approx(NEWTON.solve(problem).loss, rel=0.01)
+            reject()
         assert fit.converged
         return fit
 

@@ -1,8 +1,6 @@
 """A CRDA model that leaves its process: as a scoring table, or as a pickle."""
 
-import pickle
 from dataclasses import fields
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,6 +14,7 @@ from crda_numba import CRDA0, crda
 from msvm_crda_extras import CRDAClassifier
 from tests.calls import frame
 from tests.strategies import blobs, expression_data
+from tests.test_stored import load
 
 
 def scored(table, X, names):
@@ -55,7 +54,7 @@ def test_numpy_alone_scores_from_the_csv(tmp_path):
 @pytest.mark.parametrize("file", ["crda.pickle", "crda-0.2.pickle"])
 @pytest.mark.filterwarnings("ignore:X does not have valid feature names")
 def test_stored_models_predict_the_same_and_give_their_tables(file):
-    stored = pickle.loads((Path(__file__).parent / "reference" / file).read_bytes())
+    stored = load(file)
     assert len(stored) > 2
     for model, X, labels, probabilities in stored:
         assert_array_equal(model.predict(X), labels)
