@@ -1706,10 +1706,11 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         step, reached = _line_search(wide, point, direction, gain)
         gap = loss.rate * _dot(reached.gradient[1:], reached.gradient[1:]) / 2
         done = wide is loss and loss.is_near_least(reached, gap, reached.gradient[0], tolerance)
-        if not done and wide is loss and inverse.exact and gain <= _allowed(point, tolerance):
+        close = inverse.exact and gain <= _allowed(point, tolerance)
+        if close and wide is loss and not done:
             trials = direction, 0 * direction  # a step on mere rounding can overshoot a knot
             done = any(_is_near_least_by_step(loss, point, trial, tolerance) for trial in trials)
-        if done and not tolerance and not inverse.exact:  # an exact step gives W its last digits
+        if done and not tolerance and not close:  # one more exact step gives W its last digits
             done, inverse.paid = False, 1.0
         steepness = _dot(reached.gradient, reached.gradient)
         if reached.value < least * (1 - _ROUNDING) or steepness < _PROGRESS * record:
