@@ -996,8 +996,8 @@ _USED_SHARE = 0.5  # empty columns are dropped if the others are fewer than this
 _HARD_MARGIN = 1e-7  # if the errors are below this share of L, a margin this near 1 counts as 1
 _BLOCK_CELLS = 2**19  # a thread takes a block of objects that holds at least this many numbers
 _BLOCK_RATIO = 4  # and at least this many times as many as the Hessian that it returns
-_THREADED_BLOCKS = 3  # the fewest blocks that are worth threads
 _MARGIN_CELLS = 4  # in that count, a margin stands for this many numbers
+_THREADED_BLOCKS = 3  # the fewest blocks that are worth threads
 _MIN_TILE, _MAX_TILE = 32, 500  # BLAS gets enough rows to be worth a call, but what stays in cache
 _BLAS_SERIAL = 2**18  # OpenBLAS runs products of up to this many multiplications on one thread
 _SPARSE_COST = 8  # a multiplication by a sparse entry, in multiplications by BLAS
@@ -2162,7 +2162,6 @@ class _Ascent:
         self.duals = _Duals(starts, np.zeros(0, np.uint32), *np.zeros((3, 0)))
         self.worth = np.zeros(loss.y.size)
         self.work = _Work(np.zeros(K + 3, np.uint32), *np.zeros((7, K + 3)))  # read in fours
-        self.sweeps = 0
         self.random = np.random.default_rng(0)
 
     def square(self, duals: _Duals) -> float:
@@ -2238,6 +2237,7 @@ class _FeatureAscent(_Ascent):
         self.added_share[0] = 1
         self.anchor = self.added_share * start.theta[self.lowered]
         self.momentum = 1  # Nesterov's count
+        self.sweeps = 0
 
     def _theta(self, duals: _Duals, G: Array) -> Array:
         """Return the theta that goes with some values of the duals, but for the anchor."""
@@ -3017,10 +3017,12 @@ class _KernelAscent(_Ascent):
         loss, duals, room = self.loss, self.duals, self.loss.data.buffer.size
         members = np.zeros((self.K, self.worth.size), bool)
         members[duals.classes, duals.owners] = True
+        gaps = None
         while (cells := min(np.square(members.sum(axis=1)).sum(), objects.size**2)) > room:
-            _, errors = loss.model.errors(point.Q, loss.y, loss.weight)
-            gaps = abs(errors - self.lower_bounds(point))[objects] + _TINY
-            draws = self.random.exponential(size=objects.size) / gaps**_URGENCY
+            if gaps is None:
+                _, errors = loss.model.errors(point.Q, loss.y, loss.weight)
+                gaps = abs(errors - self.lower_bounds(point)) + _TINY
+            draws = self.random.exponential(size=objects.size) / gaps[objects] ** _URGENCY
             fitting = int(objects.size * math.sqrt(room / cells))
             objects, waiting = np.split(objects[np.argsort(draws)], [fitting])
             members[:, waiting] = False

@@ -26,24 +26,27 @@ def has_gensvm() -> bool:
     return GENSVM.exists()
 
 
-def has_r() -> bool:
-    found = bool(shutil.which("Rscript")) and Path(R_SOURCE).is_file()
+def _can_run(program: str, source: str, advice: str) -> bool:
+    found = bool(shutil.which(program)) and Path(source).is_file()
     if not found:
-        print(
-            "\nMissing: CRDA's R code. Install R, and set CRDA_R_SOURCE to the file "
-            "crda.auxfuns.R of the authors' R package."
-        )
+        print(f"\nMissing: {advice}")
     return found
+
+
+def has_r() -> bool:
+    advice = (
+        "CRDA's R code. Install R, and set CRDA_R_SOURCE to the file crda.auxfuns.R of the "
+        "authors' R package."
+    )
+    return _can_run("Rscript", R_SOURCE, advice)
 
 
 def has_octave() -> bool:
-    found = bool(shutil.which("octave-cli")) and Path(MATLAB_SOURCE).is_file()
-    if not found:
-        print(
-            "\nMissing: GenSVM's MATLAB code. Install Octave, and set MSVMMAJ_SOURCE to the "
-            "authors' file msvmmaj.m."
-        )
-    return found
+    advice = (
+        "GenSVM's MATLAB code. Install Octave, and set MSVMMAJ_SOURCE to the authors' file "
+        "msvmmaj.m."
+    )
+    return _can_run("octave-cli", MATLAB_SOURCE, advice)
 
 
 def gensvm(X: NDArray, Xt: NDArray, y: NDArray, limit: float) -> dict[str, Any]:
