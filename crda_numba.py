@@ -1683,8 +1683,11 @@ def _labels(y: Any) -> tuple[Array, Array]:
 
 def _batches(n: int, cells_per_sample: int) -> list[slice]:
     """Cut n samples into batches whose working memory does not grow with n."""
-    size = max(_MIN_BATCH, _BATCH_CELLS // cells_per_sample)
-    return [slice(start, start + size) for start in range(0, n, size)]
+    return _cuts(n, max(_MIN_BATCH, _BATCH_CELLS // cells_per_sample))
+
+
+def _cuts(n: int, most: int) -> list[slice]:
+    return [slice(start, min(start + most, n)) for start in range(0, n, most)]
 
 
 # ---- End of the shared part ----------------------------------------------------------------------

@@ -1284,31 +1284,37 @@ class _Sparse(_Features):
 
 @_compiled
 def _scores(dense: Array | None, csr: Arrays | None, start: int, stop: int, theta: Array) -> Array:
-    """Return the K x n scores of a range of objects."""
+    """Return the K x n scores of a range of objects. Of two classes, one mirrors the other."""
     K = theta.shape[1]
     scores = np.empty((K, stop - start))
     if dense is not None:
-        np.dot(theta.T, dense[start:stop].T, scores)
+        if K == 2:
+            np.dot(dense[start:stop], theta[:, 0].copy(), scores[0])
+        else:
+            np.dot(theta.T, dense[start:stop].T, scores)
     if csr is not None:
         starts, columns, values = csr
         W = theta[1:]
         sums = np.empty(K)
         for i in range(start, stop):
-            for k in range(K):
-                sums[k] = theta[0, k]
             if K <= _FEW_CLASSES:
-                for k in range(K):
-                    total = 0.0
+                for k in range(1 if K == 2 else K):
+                    total = theta[0, k]
                     for entry in range(starts[i], starts[i + 1]):
                         total += values[entry] * W[columns[entry], k]
-                    sums[k] += total
-            else:
-                for entry in range(starts[i], starts[i + 1]):
-                    j, x = columns[entry], values[entry]
-                    for k in range(K):
-                        sums[k] += x * W[j, k]
+                    scores[k, i - start] = total
+                continue
+            for k in range(K):
+                sums[k] = theta[0, k]
+            for entry in range(starts[i], starts[i + 1]):
+                j, x = columns[entry], values[entry]
+                for k in range(K):
+                    sums[k] += x * W[j, k]
             for k in range(K):
                 scores[k, i - start] = sums[k]
+    if K == 2:
+        for i in range(stop - start):
+            scores[1, i] = -scores[0, i]
     return scores
 
 
@@ -1316,22 +1322,46 @@ def _scores(dense: Array | None, csr: Arrays | None, start: int, stop: int, thet
 def _add_product(
     dense: Array | None, csr: Arrays | None, start: int, G: Array, total: Array
 ) -> None:
-    """Add Z' G' to `total`, for the objects from `start` on."""
+    """Add Z' G' to `total`, for the objects from `start` on. Of two classes, one mirrors again."""
     K, n = G.shape
+    computed = 1 if K == 2 else K
     if dense is not None:
-        product = np.dot(dense[start : start + n].T, G.T, np.empty(total.shape))
+        product = np.zeros((computed, len(total)))
+        _add_rows(dense[start : start + n], G.T, product)
         for j in range(len(total)):
-            for k in range(K):
-                total[j, k] += product[j, k]
+            for k in range(computed):
+                total[j, k] += product[k, j]
     if csr is not None:
         starts, columns, values = csr
         W = total[1:]
         for i in range(n):
-            for k in range(K):
+            for k in range(computed):
                 if G[k, i] != 0:
                     total[0, k] += G[k, i]
                     for entry in range(starts[start + i], starts[start + i + 1]):
                         W[columns[entry], k] += G[k, i] * values[entry]
+    if K == 2:
+        for j in range(len(total)):
+            total[j, 1] = -total[j, 0]
+
+
+@_compiled
+def _add_rows(values: Array, C: Array, total: Array) -> None:
+    """Add C' values to `total`. Most entries of C are zero, and the others go four at a time."""
+    rows = np.zeros(len(C) + 3, np.uintp)
+    factors = np.zeros(len(C) + 3)
+    for k in range(len(total)):
+        size = 0
+        for r in range(len(C)):
+            rows[size], factors[size] = r, C[r, k]
+            size += C[r, k] != 0
+        factors[size] = factors[size + 1] = factors[size + 2] = 0
+        for r in range(0, size, 4):
+            r0, r1, r2, r3 = rows[r], rows[r + 1], rows[r + 2], rows[r + 3]
+            f0, f1, f2, f3 = factors[r], factors[r + 1], factors[r + 2], factors[r + 3]
+            for j in range(values.shape[1]):
+                first_two = f0 * values[r0, j] + f1 * values[r1, j]
+                total[k, j] += first_two + f2 * values[r2, j] + f3 * values[r3, j]
 
 
 @_compiled
@@ -1350,7 +1380,7 @@ def _gram(
                 for a in range(M):
                     plain[r, a] = dense[i, a]
                     weighted[r, a] = factor * dense[i, a]
-            _add_product(plain, None, 0, weighted[:size].T, gram)
+            _add(gram.ravel(), 1.0, np.dot(plain[:size].T, weighted[:size]).ravel())
     if csr is not None:
         starts, columns, values = csr
         for r in range(len(rows)):
@@ -1466,12 +1496,7 @@ class _Loss:
         It links each object's class to its nearest rival, the more firmly the further that margin
         lies inside the curved part.
         """
-        K, width = len(point.Q), self.model.width
-        depth = 1 - point.Q.min(axis=0)
-        rows = np.flatnonzero((depth > 0) & (depth < width))
-        pairs = self.y[rows] * K + point.Q.T[rows].argmin(axis=1)
-        firmness = np.minimum(depth[rows], width - depth[rows]) / width
-        links = np.bincount(pairs, firmness * self.weight[rows] / width, K * K).reshape(K, K)
+        links = _links(point.Q, self.y, self.weight, self.model.width)
         links = links + links.T
         return np.diag(links.sum(axis=1)) - links
 
@@ -1491,6 +1516,20 @@ class _Loss:
         bends, directions = np.linalg.eigh(self.intercept_curvature(point))
         slopes = (imbalance - imbalance.mean()) @ directions
         return math.sqrt(slopes @ (slopes / (2 * abs(bends) + slope / distance + _TINY))) <= allowed
+
+
+@_compiled
+def _links(Q: Array, y: Array, weight: Array, width: float) -> Array:
+    """Add up how firmly the objects of class j are held by their nearest rival k, at [j, k]."""
+    K, n = Q.shape
+    links = np.zeros((K, K))
+    for i in range(n):
+        rival, depth = 0, 0.0
+        for k in range(K):
+            rival = k if 1 - Q[k, i] > depth else rival
+            depth = max(depth, 1 - Q[k, i])
+        links[y[i], rival] += max(0.0, min(depth, width - depth)) * weight[i] / width**2
+    return links
 
 
 def _allowed(point: _Point, tolerance: float) -> float:
@@ -1639,6 +1678,8 @@ def _nearest_shift(wanted: Array, room: Array) -> Array:
 _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
 _FEW_OBJECTS = 500  # up to here the last digits cost almost nothing, so any tolerance gets them
 _MAX_SERIAL = 600  # the order of the largest that is factored without LAPACK, beside threads
+_SAMPLE = 50  # this many curved margins per unknown estimate the Hessian well
+_PROBES = 4  # the random directions along which an object's leverage is measured
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SHORT_PRICE = 0.4  # each such step pays this share of the price of a new Hessian
@@ -1649,7 +1690,8 @@ _LIFTS = 0.0, 1e-14, 1e-12, 1e-9, 1e-5, 1.0
 _STIFF = 1e12  # Woodbury's identity has no digits left if errors curve this much more than penalty
 # It also needs a finite rate for the intercept: this many reaches, plus this many times softness.
 _INTERCEPT_REACHES, _INTERCEPT_STIFFNESS = 100, 1e7
-_FLAT_SLOPE = 0.5  # a line search ends when the slope has fallen to this share
+_FULL_SLOPE = 0.5  # Newton's full step is taken if the slope falls to this share
+_FLAT_SLOPE = 0.1  # or else a line search runs until the slope has fallen to this share
 _MAX_PROBES = 60  # or after this many trials
 _MAX_STEP = 100  # a step of more times Newton's would magnify the rounding in the margins
 _LONGER, _SHORTER = 4, 8  # the factors by which a line search looks for a bracket
@@ -1707,7 +1749,7 @@ def _descend(loss: _Loss, start: _Point, tolerance: float) -> _Descent:
         gap = loss.rate * _dot(reached.gradient[1:], reached.gradient[1:]) / 2
         done = wide is loss and loss.is_near_least(reached, gap, reached.gradient[0], tolerance)
         close = inverse.exact and gain <= _allowed(point, tolerance)
-        if close and wide is loss and not done:
+        if close and idle and wide is loss and not done:  # rounding may be in the way
             trials = direction, 0 * direction  # a step on mere rounding can overshoot a knot
             done = any(_is_near_least_by_step(loss, point, trial, tolerance) for trial in trials)
         if done and not tolerance and not close:  # one more exact step gives W its last digits
@@ -1749,6 +1791,7 @@ def _is_near_least_by_step(loss: _Loss, point: _Point, step: Array, tolerance: f
     """Try the duality gap with the duals that Newton's step foresees.
 
     Large features magnify the margins' rounding in the gradient, and the step takes that out.
+    What rounding is left is forgiven, so the gap must meet half of the tolerance.
     """
 
     def block(start: int, stop: int) -> tuple[float, Array, Array]:
@@ -1769,7 +1812,7 @@ def _is_near_least_by_step(loss: _Loss, point: _Point, step: Array, tolerance: f
     gradient[1:] += point.theta[1:] / loss.rate
     slopes = _beyond_rounding(gradient, sizes)
     gap = point.errors - bound + loss.rate * _dot(slopes[1:], slopes[1:]) / 2
-    return _is_resolved(point) and loss.is_near_least(point, gap, slopes[0], tolerance)
+    return _is_resolved(point) and loss.is_near_least(point, gap, slopes[0], tolerance / 2)
 
 
 def _hard_margin(loss: _Loss, point: _Point, tolerance: float) -> _Steps:
@@ -1805,12 +1848,12 @@ def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> t
     if not 0 < gain < math.inf:
         return 0.0, point
 
-    def is_good(value: float, slope: float) -> bool:
-        return abs(slope) <= _FLAT_SLOPE * gain and value <= point.value * (1 + _ROUNDING)
+    def is_good(value: float, slope: float, share: float) -> bool:
+        return abs(slope) <= share * gain and value <= point.value * (1 + _ROUNDING)
 
     full = loss.at(point.theta + direction, slope=True)
     slope = _dot(full.gradient, direction)
-    if is_good(full.value, slope):
+    if is_good(full.value, slope, _FULL_SLOPE):
         return 1.0, full
     penalty_slope = _dot(point.theta[1:], direction[1:]) / loss.rate
     penalty_bend = _dot(direction[1:], direction[1:]) / loss.rate
@@ -1830,7 +1873,7 @@ def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> t
         value = errors + point.penalty + step * (penalty_slope + step * penalty_bend / 2)
         slope += penalty_slope + step * penalty_bend
         bend += penalty_bend
-        if is_good(value, slope):
+        if is_good(value, slope, _FLAT_SLOPE):
             break
     if step < _RESOLVED:  # a margin at 1 blocks the way, so push it in until the Hessian sees it
         depth = math.sqrt(_ROUNDING * point.value * loss.softness)
@@ -1843,7 +1886,8 @@ class _InverseHessian:
     """An estimate of the inverse Hessian: a factored matrix, corrected by L-BFGS.
 
     The first matrix treats all classes alike and is cheap. The true Hessian replaces it whenever
-    the iterations since the last renewal have cost as much as factoring that does.
+    the iterations since the last renewal have cost as much as factoring that does. On tall data
+    a sample of the objects stands in for all, and it doubles each time.
     """
 
     def __init__(self) -> None:
@@ -1851,21 +1895,29 @@ class _InverseHessian:
         self.steps: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
         self.exact = False  # whether it is the true Hessian's inverse at this point
         self.paid = 0.0  # the share of the true Hessian's cost
+        self.sample = _SAMPLE
+        self.leverage: Array | None = None
 
     def renew(self, loss: _Loss, point: _Point) -> None:
         """Factor the Hessian at `point`, if that is due."""
-        costs = _newton_costs(loss, len(point.Q), point.curved)
+        thinning = max(1, point.curved // (self.sample * point.theta.size))
+        costs = _newton_costs(loss, len(point.Q), point.curved // thinning)
         least = min(costs.whole, costs.margins)
         self.paid += costs.iteration / least
-        self.exact = self.paid >= 1 and least < math.inf
-        if self.exact:
+        due = self.paid >= 1 and least < math.inf
+        self.exact = due and thinning == 1
+        if due:
             self.paid = 0.0
-            factor = _factor_whole if costs.whole <= costs.margins else _factor_margins
+            self.sample *= 1 if self.exact else 2
+            factor: Any = _factor_whole if costs.whole <= costs.margins else _factor_margins
         elif self.solve is None:
             smaller = min(point.curved, _MAX_FACTOR) >= loss.data.M or costs.whole < costs.margins
             factor = _factor_average if smaller else _factor_margins
         else:
             return
+        if thinning > 1 and factor is not _factor_margins:
+            self.leverage = _leverage(loss) if self.leverage is None else self.leverage
+            factor = partial(factor, chances=np.minimum(1, self.leverage / thinning))
         self.solve = None  # frees the old factor
         self.solve = factor(loss, point, _ridge(loss, point))
         self.steps.clear()
@@ -1902,6 +1954,24 @@ def _ridge(loss: _Loss, point: _Point) -> Array:
     return ridge
 
 
+def _leverage(loss: _Loss) -> Array:
+    """Estimate each object's hat value times its weight, in units of the mean.
+
+    A sample for the Hessian must not miss outliers or rare categories, and these mark them.
+    """
+    data, M, random = loss.data, loss.data.M, np.random.default_rng(0)
+    rows = random.integers(data.n, size=_SAMPLE * M)
+    gram = _gram(data.dense, data.csr, M, rows, np.ones(rows.size), data.tile(M * M))
+    L = _cholesky(lambda: gram + np.diag(np.append(0, data.column_squares) + _TINY), serial=True)
+    directions = random.normal(size=(_PROBES, M))
+    probes = np.column_stack([blas.dtrsv(L, row, lower=True, trans=1) for row in directions])
+    leverage = loss.weight.copy()
+    for part in _cuts(data.n, max(_MIN_TILE, _BLAS_SERIAL // probes.size)):
+        scores = _scores(data.dense, data.csr, part.start, part.stop, probes)
+        leverage[part] *= np.einsum("ki,ki->i", scores, scores)
+    return leverage / leverage[rows].mean()
+
+
 class _Curvature(NamedTuple):
     """Some objects' Hessians in their margins: diag(bends) - coupling G G'."""
 
@@ -1912,15 +1982,18 @@ class _Curvature(NamedTuple):
     coupling: Array
 
 
-def _curvature(loss: _Loss, point: _Point, start: int, stop: int) -> _Curvature:
-    """Return the curvature of a block's objects.
+def _curvature(loss: _Loss, point: _Point, start: int, stop: int, chances: Any) -> _Curvature:
+    """Return the curvature of a block's objects, or of a sample that is drawn with some chances.
 
     One whose error is only rounding is left out. If it had a huge value, it would pin that feature.
     """
     rows = start + (point.Q[:, start:stop].min(axis=0) < 1 - _ROUNDING).nonzero()[0]
+    if chances is not None:
+        rows = rows[np.diff(chances[rows].cumsum().astype(np.intp), prepend=0) > 0]
+    weight = loss.weight[rows] if chances is None else loss.weight[rows] / chances[rows]
     Q = point.Q.take(rows, axis=1)
     y = loss.y[rows]
-    G, errors = loss.model.errors(Q, y, loss.weight[rows])
+    G, errors = loss.model.errors(Q, y, weight)
     _to_bends(Q, G, *loss.model.hinge)
     return _Curvature(rows, y, G, Q, (loss.model.p - 1) / (errors + _TINY))
 
@@ -1973,13 +2046,13 @@ def _solve(L: Array, b: Array) -> Array:
     return blas.dtrsv(L, blas.dtrsv(L, b, lower=True), lower=True, trans=1)
 
 
-def _factor_whole(loss: _Loss, point: _Point, ridge: Array) -> Solve:
+def _factor_whole(loss: _Loss, point: _Point, ridge: Array, chances: Any = None) -> Solve:
     """Factor the Hessian. Scores matter only up to a shift, so the last class's is held still."""
     data = loss.data
     M, K = point.theta.shape
 
     def block_hessian(start: int, stop: int) -> tuple[Array]:
-        curvature = _curvature(loss, point, start, stop)
+        curvature = _curvature(loss, point, start, stop, chances)
         # The penalty falls on the scores less their mean, and thus evenly on the pairs of classes.
         pair_ridge = ridge * ((stop - start) / (data.n * K))
         return (_hessian(data.dense, data.csr, data.tile(M * M), *curvature, pair_ridge),)
@@ -2003,18 +2076,21 @@ def _hessian(
     K, n = G.shape
     M = len(ridge)
     H = np.zeros(((K - 1) * M, (K - 1) * M))
+    linked = np.empty(n, np.uintp)
     picked = np.empty(n, np.intp)
     weight = np.empty(n)
     for j in range(K - 1):
+        n_linked = 0
+        for i in range(n):  # writes all and counts some, since a branch would be mispredicted
+            linked[np.uintp(n_linked)] = i
+            n_linked += G[j, i] != 0
         for k in range(j + 1, K):
-            for i in range(n):
-                own = bends[k, i] if y[i] == j else bends[j, i] if y[i] == k else 0.0
-                weight[i] = own + coupling[i] * G[j, i] * G[k, i]
             size = 0
-            for i in range(n):  # drops the zeros in place; a branch would be mispredicted
+            for i in linked[:n_linked]:
+                own = bends[k, i] * (y[i] == j) + bends[j, i] * (y[i] == k)
                 picked[np.uintp(size)] = rows[i]
-                weight[np.uintp(size)] = weight[i]
-                size += weight[i] != 0
+                weight[np.uintp(size)] = own + coupling[i] * G[j, i] * G[k, i]
+                size += weight[np.uintp(size)] != 0
             gram = _gram(dense, csr, M, picked[:size], weight, tile)
             for a in range(M):
                 gram[a, a] += ridge[a]
@@ -2031,13 +2107,13 @@ def _add(total: Array, factor: float, more: Array) -> None:
         total[j] += factor * more[j]
 
 
-def _factor_average(loss: _Loss, point: _Point, ridge: Array) -> Solve:
+def _factor_average(loss: _Loss, point: _Point, ridge: Array, chances: Any = None) -> Solve:
     """Factor the Hessian's mean over the classes, which has one unknown per feature."""
     data = loss.data
     M, K = point.theta.shape
 
     def block_gram(start: int, stop: int) -> tuple[Array]:
-        curvature = _curvature(loss, point, start, stop)
+        curvature = _curvature(loss, point, start, stop, chances)
         weight = curvature.bends.sum(axis=0) * 2 / (K - 1)
         return (_gram(data.dense, data.csr, M, curvature.rows, weight, data.tile(M * M)),)
 
@@ -2050,7 +2126,7 @@ def _factor_margins(loss: _Loss, point: _Point, ridge: Array) -> Solve:
 
     The errors' Hessian is a sum of squares of kron(z, e), with a row e of E for each of those.
     """
-    rows, y, G, bends, coupling = _curvature(loss, point, 0, loss.data.n)
+    rows, y, G, bends, coupling = _curvature(loss, point, 0, loss.data.n, None)
     k, i = bends.nonzero()
     root = np.sqrt(bends[k, i])
     # An object's Hessian is root (I - coupling u u') root, whose middle has a square root like it.
@@ -2937,29 +3013,6 @@ class _KernelMatrix:
         return admitted
 
 
-def _cuts(n: int, most: int) -> list[slice]:
-    return [slice(start, start + most) for start in range(0, n, most)]
-
-
-@_compiled
-def _add_rows(values: Array, C: Array, total: Array) -> None:
-    """Add C' values to `total`. Most entries of C are zero, and the others go four at a time."""
-    rows = np.zeros(len(C) + 3, np.uintp)
-    factors = np.zeros(len(C) + 3)
-    for k in range(len(total)):
-        size = 0
-        for r in range(len(C)):
-            rows[size], factors[size] = r, C[r, k]
-            size += C[r, k] != 0
-        factors[size] = factors[size + 1] = factors[size + 2] = 0
-        for r in range(0, size, 4):
-            r0, r1, r2, r3 = rows[r], rows[r + 1], rows[r + 2], rows[r + 3]
-            f0, f1, f2, f3 = factors[r], factors[r + 1], factors[r + 2], factors[r + 3]
-            for j in range(values.shape[1]):
-                first_two = f0 * values[r0, j] + f1 * values[r1, j]
-                total[k, j] += first_two + f2 * values[r2, j] + f3 * values[r3, j]
-
-
 @_inlined
 def _store(
     values: Array, row_shifts: Array, column_shifts: Array, scale: float, band: Array, first: int
@@ -3367,8 +3420,11 @@ def _labels(y: Any) -> tuple[Array, Array]:
 
 def _batches(n: int, cells_per_sample: int) -> list[slice]:
     """Cut n samples into batches whose working memory does not grow with n."""
-    size = max(_MIN_BATCH, _BATCH_CELLS // cells_per_sample)
-    return [slice(start, start + size) for start in range(0, n, size)]
+    return _cuts(n, max(_MIN_BATCH, _BATCH_CELLS // cells_per_sample))
+
+
+def _cuts(n: int, most: int) -> list[slice]:
+    return [slice(start, min(start + most, n)) for start in range(0, n, most)]
 
 
 # ---- End of the shared part ----------------------------------------------------------------------

@@ -58,8 +58,9 @@ def test_converged_means_within_30_epsilon(method, data, exponent):
 @given(st.data())
 def test_any_start_gives_the_same_loss(method, data):
     problem = data.draw(method.problems)
-    distance = 0.1 if method is IM else data.draw(st.sampled_from([1, 1e6]))  # "im" only creeps
-    seedV = distance * data.draw(points(problem))
+    seedV = data.draw(st.sampled_from([1, 1e6])) * data.draw(points(problem))
+    if method is IM:  # which only creeps from afar
+        seedV = seedV / (1 + np.abs(seedV).max())
     assert method.solve(problem, seedV=seedV).loss == method.same(method.solve(problem).loss)
 
 
