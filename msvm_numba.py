@@ -992,6 +992,10 @@ _CONDITION = 1e6  # X X' has too few digits if its condition number passes this 
 _LARGE_MEAN = 300  # taking off a larger mean would cost a feature's small values too many digits
 _HUGE = 1e6  # values beyond this can defeat the solver, and a warning then names their features
 _NAMED = 3  # and it names at most this many
+_SPAN_SIDE = 200  # finding the span of n rows with m features pays while n^2 is below this times m
+_SPARSE_SHARE = 0.15  # with a smaller share of nonzero entries, X is faster to fit as sparse
+_DENSE_SHARE = 0.5  # and with a larger share than this, as dense
+_GLANCE = 100  # the rows of a dense X in which that share is counted
 _USED_SHARE = 0.5  # empty columns are dropped if the others are fewer than this share
 _HARD_MARGIN = 1e-7  # if the errors are below this share of L, a margin this near 1 counts as 1
 _BLOCK_CELLS = 2**19  # a thread takes a block of objects that holds at least this many numbers
@@ -1069,9 +1073,10 @@ def _holders(point: Any) -> Array:
     return (point.Q < 1 + _HARD_MARGIN).sum(axis=0) > 1  # an object's own class has 1 too
 
 
-def _linear_objects(X: Matrix, task: _Task, options: _Options) -> _Objects:
+def _linear_objects(given: Matrix, task: _Task, options: _Options) -> _Objects:
     if options.solver == "im":
-        _check_im_size(X.shape[1])
+        _check_im_size(given.shape[1])
+    X = given if options.solver == "im" else _in_faster_form(given)
     kept = np.flatnonzero(task.weight)
     source = np.full(task.y.size, -1)
     source[kept] = np.arange(kept.size)
@@ -1081,7 +1086,18 @@ def _linear_objects(X: Matrix, task: _Task, options: _Options) -> _Objects:
         kept = firsts
     weight = np.bincount(source + 1, task.weight)[1:]
     data, space = _features(X, kept)
-    return _Objects(data, task.y[kept], weight, space, X, source)
+    return _Objects(data, task.y[kept], weight, space, given, source)
+
+
+def _in_faster_form(X: Matrix) -> Matrix:
+    """Return X sparse or dense, as its zeros suggest. A few dense rows are left to `_span`."""
+    n, m = X.shape
+    if sparse.issparse(X):
+        return X.toarray() if X.nnz > _DENSE_SHARE * n * m else X
+    if n <= _SPAN_SIDE or (X[:: 1 + n // _GLANCE] != 0).mean() >= _SPARSE_SHARE:
+        return X
+    rows, columns = np.divmod(np.flatnonzero(X != 0), m)
+    return sparse.csr_array((X[rows, columns].astype(float), (rows, columns)), X.shape)
 
 
 def _first_copies(X: Matrix, y: Array, rows: Array) -> Array:
@@ -1117,9 +1133,7 @@ def _features(X: Matrix, kept: Array) -> tuple["_Features", _Space]:
         if full.any():
             centre[full] = _centre(X[:, full].toarray())
             X = sparse.csr_array((X.data - centre[X.indices], X.indices, X.indptr), X.shape)
-        basis = []
-        if 1 < (large := np.flatnonzero(abs(centre) > _LARGE_MEAN)).size <= _HEAVY:
-            basis.append(_principal_axes(X, large))
+        if basis := _principal_axes(X, centre):
             X = (X @ basis[0]).sorted_indices()
         if (used := np.flatnonzero(counts)).size < _USED_SHARE * m:
             basis.append(_selection(m, used))
@@ -1131,21 +1145,27 @@ def _features(X: Matrix, kept: Array) -> tuple["_Features", _Space]:
         Z[batch, 1:] = X[batch] if kept.size == len(X) else X[kept[batch]]
     centre = _centre(Z[:, 1:])
     Z -= np.append(0, centre)
-    if m <= kept.size:
-        return _Dense(Z), _Space(centre, [])
-    coordinates, basis = _span(Z[:, 1:])
-    return _with_intercept(coordinates), _Space(centre, basis)
+    if kept.size < m and kept.size**2 < _SPAN_SIDE * m:
+        coordinates, basis = _span(Z[:, 1:])
+        return _with_intercept(coordinates), _Space(centre, basis)
+    if basis := _principal_axes(Z[:, 1:], centre):
+        for batch in _batches(kept.size, m):
+            Z[batch, 1:] = Z[batch, 1:] @ basis[0]
+    return _Dense(Z), _Space(centre, basis)
 
 
-def _principal_axes(X: Matrix, columns: Array) -> Matrix:
-    """Return the rotation that takes some columns to their principal axes, and leaves the others.
+def _principal_axes(X: Matrix, centre: Array) -> list[Matrix]:
+    """If a few columns are large, return the rotation that takes them to their principal axes.
 
-    Large columns that are nearly equal, such as a start and an end time, would stall ascent.
+    Large columns that are nearly equal, such as a start and an end time, would stall the solvers.
     """
-    block = X[:, columns].toarray()
+    columns = np.flatnonzero(abs(centre) > _LARGE_MEAN)
+    if not 1 < columns.size <= _HEAVY:
+        return []
+    block = _dense(X[:, columns])
     change = sparse.csr_array(np.linalg.eigh(block.T @ block)[1] - np.eye(columns.size))
     chosen = _selection(X.shape[1], columns)
-    return sparse.csr_array(sparse.eye_array(X.shape[1]) + chosen @ change @ chosen.T)
+    return [sparse.csr_array(sparse.eye_array(X.shape[1]) + chosen @ change @ chosen.T)]
 
 
 def _with_intercept(X: Array) -> "_Dense":
@@ -1162,7 +1182,7 @@ def _centre(X: Array) -> Array:
 
 def _span(X: Array) -> tuple[Array, list[Array]]:
     """Return wide rows in an orthonormal basis of their span, and that basis's factors."""
-    centred = linalg.norm(X.sum(axis=0)) < _RESOLVED * linalg.norm(X[0])
+    centred = linalg.norm(X.sum(axis=0)) < _RESOLVED * linalg.norm(X[0]) * math.sqrt(len(X))
     rows = X[:-1] if centred else X  # if they sum to zero, the last adds no direction
     with suppress(np.linalg.LinAlgError):
         L = np.linalg.cholesky(rows @ rows.T)

@@ -1,6 +1,5 @@
 """One problem has one answer, and awkward data still get it."""
 
-import warnings
 
 import numpy as np
 import pytest
@@ -143,18 +142,14 @@ def test_huge_values_that_defeat_the_solver_are_named(m):
 @pytest.mark.compiled
 @pytest.mark.parametrize("unit", [1e6, 1e9, 1e12])
 @pytest.mark.parametrize("m", [5, 200, 400])
-def test_large_and_nearly_equal_columns_give_the_optimum_or_a_warning(m, unit):
+def test_large_and_nearly_equal_columns_give_the_optimum(m, unit):
     X, y = two_classes(m)
     X[:, 1] *= unit
     X[:, 0] += X[:, 1]
     turned = np.c_[(X[:, 0] - X[:, 1]) / np.sqrt(2), (X[:, 0] + X[:, 1]) / np.sqrt(2), X[:, 2:]]
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        fit = msvm_fit(X, y, max_iter=200)
-    assert fit.converged or (unit > 1e6 and "column 1 spans" in str(caught[0].message))
-    assert not fit.converged or fit.loss == pytest.approx(
-        msvm_fit(turned, y).loss, 1e-15 * unit + 1e-8
-    )
+    fit = msvm_fit(X, y, max_iter=50)
+    assert fit.converged
+    assert fit.loss == pytest.approx(msvm_fit(turned, y).loss, 1e-15 * unit + 1e-8)
 
 
 @pytest.mark.parametrize("seed", [178, 213, 256, 265, 334])

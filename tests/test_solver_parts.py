@@ -1,5 +1,6 @@
 """The parts of the default solver, through private names."""
 
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -95,6 +96,52 @@ def test_blocks_add_up_to_the_same_hessian(form, monkeypatch):
             steps.append(newton_step(factor, loss, point, ridge, point.gradient))
     assert len(loss.data.blocks(3)) > 2
     assert_allclose(steps[1:], [steps[0]] * 3, atol=1e-10)
+
+
+@given(problems())
+def test_a_sampled_hessian_reaches_the_same_optimum(problem):
+    tall = Problem(*(np.repeat(rows, 8, axis=0) for rows in problem[:3]), *problem[3:])
+    with newton_alone(), mock.patch.object(msvm, "_SAMPLE", 2):
+        fit = solve(tall)
+    assert fit.loss == same(solve(problem).loss)
+
+
+@forms
+def test_a_sampled_hessian_misses_no_rare_category_and_no_heavy_object(form):
+    X, y = blobs(20_000, 4, 2)
+    X[:, 2:], rho = 0, np.ones(y.size)
+    X[:3, 2], X[3:6, 3], rho[6] = 1, 1, 5000
+    loss, _ = loss_of(Problem(X, y, rho, 1.0, 0.5, 1e-9), form)
+    point = loss.at(np.zeros((5, 2)), slope=True)
+    arguments = loss, point, np.full(5, 4e-9), point.gradient
+    chances = np.minimum(1, msvm._leverage(loss) / 20)
+    assert chances.mean() < 0.1
+    sampled = newton_step(partial(msvm._factor_whole, chances=chances), *arguments)
+    exact = newton_step(msvm._factor_whole, *arguments)
+    assert_allclose(sampled, exact, atol=0.2 * abs(exact).max())
+
+
+@pytest.mark.parametrize("dtype", [float, np.float32, np.uint8, bool])
+@pytest.mark.parametrize(("share", "kind"), [(0.05, msvm._Sparse), (0.9, msvm._Dense)])
+def test_the_zeros_and_not_the_storage_choose_the_form(share, kind, dtype, monkeypatch):
+    monkeypatch.undo()
+    X, y = blobs(300, 40, 3)
+    X = (np.quantile(X, share) > X).astype(dtype)
+    problem = Problem(X, y, np.ones(300), 2.0, -0.5, 1e-3)
+    for form in np.asarray, np.asfortranarray, sparse.csr_array:
+        with mock.patch.object(msvm, "_minimise", wraps=msvm._minimise) as minimise:
+            fit = solve(problem._replace(X=form(X)))
+        assert type(minimise.call_args.args[0].data) is kind
+        assert fit.loss == same(naive.loss(*problem.naive, stacked(fit)))
+
+
+@pytest.mark.parametrize("p", [1.0, 2.0])
+def test_wide_data_have_one_optimum_with_and_without_the_span(p, monkeypatch):
+    problem = Problem(*blobs(50, 120, 4, 0.3), np.ones(50), p, -0.5, 0.01)
+    spanned = solve(problem)
+    monkeypatch.setattr(msvm, "_SPAN_SIDE", 0)
+    assert loss_of(problem)[0].data.M == 121
+    assert_allclose(stacked(solve(problem)), stacked(spanned), atol=1e-4)
 
 
 @forms
