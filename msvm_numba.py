@@ -2490,8 +2490,9 @@ def _read(
                 x = dense[row, j]
                 s0 += x * theta[j, k0]
                 s1 += x * theta[j, k1]
-                s2 += x * theta[j, k2]
-                s3 += x * theta[j, k3]
+                if c + 2 < size:
+                    s2 += x * theta[j, k2]
+                    s3 += x * theta[j, k3]
         if csr is not None:
             starts, columns, values = csr
             s0, s1, s2, s3 = theta[0, k0], theta[0, k1], theta[0, k2], theta[0, k3]
@@ -2499,8 +2500,9 @@ def _read(
                 j, x = columns[entry] + np.uint64(1), values[entry]
                 s0 += x * theta[j, k0]
                 s1 += x * theta[j, k1]
-                s2 += x * theta[j, k2]
-                s3 += x * theta[j, k3]
+                if c + 2 < size:
+                    s2 += x * theta[j, k2]
+                    s3 += x * theta[j, k3]
         scores[c], scores[c + 1], scores[c + 2], scores[c + 3] = s0, s1, s2, s3
 
 
@@ -2529,8 +2531,9 @@ def _write(
                 x = rates[j] * values[entry]
                 theta[j, k0] -= d0 * x
                 theta[j, k1] -= d1 * x
-                theta[j, k2] -= d2 * x
-                theta[j, k3] -= d3 * x
+                if c + 2 < size:
+                    theta[j, k2] -= d2 * x
+                    theta[j, k3] -= d3 * x
 
 
 @_inlined

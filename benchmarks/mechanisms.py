@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+from scipy import sparse
 from threadpoolctl import threadpool_limits
 
 import msvm_numba as msvm
@@ -31,6 +32,7 @@ class Case(NamedTuple):
     parameters: Any = ()
     module: Any = msvm
     rows: Callable[[int], Any] = np.arange
+    form: Callable[[Any], Any] = lambda X: X
 
 
 def bootstrap(n: int) -> Any:
@@ -44,6 +46,10 @@ CASES = {
     "Newton's method": Case(
         "satimage", {"_suits_newton": lambda *_: False, "_should_hand_over": lambda _: False}
     ),
+    "Sampled Hessian": Case("letter", {"_SAMPLE": 10**9}),
+    "Sparse form, for dense input": Case("BANKING77, tf-idf", {"_SPARSE_SHARE": 0}, form=msvm._dense),
+    "Dense form, for sparse input": Case("letter", {"_DENSE_SHARE": 1}, form=sparse.csr_array),
+    "Span": Case("gordon", {"_SPAN_SIDE": 0}),
     "Working set": Case("BANKING77, counts", {"_choose": all_margins, "_JOINING": 1000}),
     "Momentum": Case("R8, counts", {"_extrapolate": without_stride}),
     "Merged rows, on a bootstrap sample": Case(
@@ -71,7 +77,7 @@ def mechanisms() -> None:
         X, _, y, _ = SETS[case.data]()
         rows = case.rows(y.size)
         model = MSVMClassifier(n_threads=1).set_params(**dict(case.parameters))
-        fit = partial(model.fit, X[rows], y[rows])
+        fit = partial(model.fit, case.form(X[rows]), y[rows])
         with threadpool_limits(model.n_threads):
             without(case, fit)  # compiles
             on, off = race(fit, partial(without, case, fit))
