@@ -1304,7 +1304,10 @@ class _Sparse(_Features):
 
 @_compiled
 def _scores(dense: Array | None, csr: Arrays | None, start: int, stop: int, theta: Array) -> Array:
-    """Return the K x n scores of a range of objects. Of two classes, one mirrors the other."""
+    """Return the K x n scores of a range of objects.
+
+    The rows of theta sum to zero. So with two classes, the second mirrors the first.
+    """
     K = theta.shape[1]
     scores = np.empty((K, stop - start))
     if dense is not None:
@@ -1342,7 +1345,7 @@ def _scores(dense: Array | None, csr: Arrays | None, start: int, stop: int, thet
 def _add_product(
     dense: Array | None, csr: Arrays | None, start: int, G: Array, total: Array
 ) -> None:
-    """Add Z' G' to `total`, for the objects from `start` on. Of two classes, one mirrors again."""
+    """Add Z' G' to `total`, for the objects from `start` on. Two classes mirror each other."""
     K, n = G.shape
     computed = 1 if K == 2 else K
     if dense is not None:
@@ -1699,6 +1702,7 @@ _MAX_FACTOR = 10_000  # the order of the largest matrix that is factored
 _FEW_OBJECTS = 500  # up to here the last digits cost almost nothing, so any tolerance gets them
 _MAX_SERIAL = 600  # the order of the largest that is factored without LAPACK, beside threads
 _SAMPLE = 50  # this many curved margins per unknown estimate the Hessian well
+_LEAST_SAMPLE = 4000  # but drawing fewer margins than this costs more than it saves
 _PROBES = 4  # the random directions along which an object's leverage is measured
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
@@ -1915,12 +1919,13 @@ class _InverseHessian:
         self.steps: deque[tuple[Array, Array, float]] = deque(maxlen=_MEMORY)
         self.exact = False  # whether it is the true Hessian's inverse at this point
         self.paid = 0.0  # the share of the true Hessian's cost
-        self.sample = _SAMPLE
+        self.samples = 0  # how often a sample has stood in for it
         self.leverage: Array | None = None
 
     def renew(self, loss: _Loss, point: _Point) -> None:
         """Factor the Hessian at `point`, if that is due."""
-        thinning = max(1, point.curved // (self.sample * point.theta.size))
+        sample = max(_LEAST_SAMPLE, _SAMPLE * point.theta.size) * 2**self.samples
+        thinning = max(1, point.curved // sample)
         costs = _newton_costs(loss, len(point.Q), point.curved // thinning)
         least = min(costs.whole, costs.margins)
         self.paid += costs.iteration / least
@@ -1928,7 +1933,7 @@ class _InverseHessian:
         self.exact = due and thinning == 1
         if due:
             self.paid = 0.0
-            self.sample *= 1 if self.exact else 2
+            self.samples += thinning > 1
             factor: Any = _factor_whole if costs.whole <= costs.margins else _factor_margins
         elif self.solve is None:
             smaller = min(point.curved, _MAX_FACTOR) >= loss.data.M or costs.whole < costs.margins

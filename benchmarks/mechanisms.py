@@ -47,7 +47,9 @@ CASES = {
         "satimage", {"_suits_newton": lambda *_: False, "_should_hand_over": lambda _: False}
     ),
     "Sampled Hessian": Case("letter", {"_SAMPLE": 10**9}),
-    "Sparse form, for dense input": Case("BANKING77, tf-idf", {"_SPARSE_SHARE": 0}, form=msvm._dense),
+    "Sparse form, for dense input": Case(
+        "BANKING77, tf-idf", {"_SPARSE_SHARE": 0}, form=msvm._dense
+    ),
     "Dense form, for sparse input": Case("letter", {"_DENSE_SHARE": 1}, form=sparse.csr_array),
     "Span": Case("gordon", {"_SPAN_SIDE": 0}),
     "Working set": Case("BANKING77, counts", {"_choose": all_margins, "_JOINING": 1000}),

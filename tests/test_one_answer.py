@@ -1,6 +1,5 @@
 """One problem has one answer, and awkward data still get it."""
 
-
 import numpy as np
 import pytest
 from hypothesis import given

@@ -101,7 +101,7 @@ def test_blocks_add_up_to_the_same_hessian(form, monkeypatch):
 @given(problems())
 def test_a_sampled_hessian_reaches_the_same_optimum(problem):
     tall = Problem(*(np.repeat(rows, 8, axis=0) for rows in problem[:3]), *problem[3:])
-    with newton_alone(), mock.patch.object(msvm, "_SAMPLE", 2):
+    with newton_alone(), mock.patch.multiple(msvm, _SAMPLE=2, _LEAST_SAMPLE=1):
         fit = solve(tall)
     assert fit.loss == same(solve(problem).loss)
 
