@@ -1076,7 +1076,9 @@ def _holders(point: Any) -> Array:
 def _linear_objects(given: Matrix, task: _Task, options: _Options) -> _Objects:
     if options.solver == "im":
         _check_im_size(given.shape[1])
-    X = given if options.solver == "im" else _in_faster_form(given)
+        X, span_side = given, math.inf  # each of its steps costs as much as finding the span
+    else:
+        X, span_side = _in_faster_form(given), _SPAN_SIDE
     kept = np.flatnonzero(task.weight)
     source = np.full(task.y.size, -1)
     source[kept] = np.arange(kept.size)
@@ -1085,7 +1087,7 @@ def _linear_objects(given: Matrix, task: _Task, options: _Options) -> _Objects:
         firsts, source[kept] = np.unique(_first_copies(X, task.y, kept), return_inverse=True)
         kept = firsts
     weight = np.bincount(source + 1, task.weight)[1:]
-    data, space = _features(X, kept)
+    data, space = _features(X, kept, span_side)
     return _Objects(data, task.y[kept], weight, space, given, source)
 
 
@@ -1122,7 +1124,7 @@ def _reduced(problem: _Problem) -> tuple[_Problem, _Space]:
     return _Problem(data.Z, problem.y[kept], problem.weight[kept], problem.model), space
 
 
-def _features(X: Matrix, kept: Array) -> tuple["_Features", _Space]:
+def _features(X: Matrix, kept: Array, span_side: float = math.inf) -> tuple["_Features", _Space]:
     """Centre some rows of X, which only moves t, and drop directions in which W must be zero."""
     m = X.shape[1]
     if sparse.issparse(X):
@@ -1145,7 +1147,7 @@ def _features(X: Matrix, kept: Array) -> tuple["_Features", _Space]:
         Z[batch, 1:] = X[batch] if kept.size == len(X) else X[kept[batch]]
     centre = _centre(Z[:, 1:])
     Z -= np.append(0, centre)
-    if kept.size < m and kept.size**2 < _SPAN_SIDE * m:
+    if kept.size < m and kept.size**2 < span_side * m:
         coordinates, basis = _span(Z[:, 1:])
         return _with_intercept(coordinates), _Space(centre, basis)
     if basis := _principal_axes(Z[:, 1:], centre):
@@ -1703,7 +1705,7 @@ _FEW_OBJECTS = 500  # up to here the last digits cost almost nothing, so any tol
 _MAX_SERIAL = 600  # the order of the largest that is factored without LAPACK, beside threads
 _SAMPLE = 50  # this many curved margins per unknown estimate the Hessian well
 _LEAST_SAMPLE = 4000  # but drawing fewer margins than this costs more than it saves
-_PROBES = 4  # the random directions along which an object's leverage is measured
+_PROBES = 4  # random directions that measure leverage; `_scores` would take two for a mirrored pair
 _MEMORY = 6  # the steps that L-BFGS remembers
 _SHORT = 0.2  # a step below this share of Newton's shows that the Hessian misleads
 _SHORT_PRICE = 0.4  # each such step pays this share of the price of a new Hessian

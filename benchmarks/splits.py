@@ -65,6 +65,16 @@ def transformed(load: Loader, make_transformer: Callable[[], Any]) -> Loader:
     return split
 
 
+def one_topic(load: Loader, prefix: str) -> Loader:
+    """Keep two classes: whether a label starts with `prefix`."""
+
+    def split() -> Split:
+        X, Xt, y, yt = load()
+        return X, Xt, np.char.startswith(y, prefix), np.char.startswith(yt, prefix)
+
+    return split
+
+
 def standardised(load: Callable[..., Data], *arguments: Any) -> Loader:
     return transformed(drawn(load, *arguments), StandardScaler)
 
@@ -109,6 +119,10 @@ KINDS: dict[str, dict[str, Loader]] = {
         f"{name}, {weighting}": transformed(corpus, vectorizer)
         for name, corpus in CORPORA.items()
         for weighting, vectorizer in WEIGHTINGS.items()
+    },
+    "Text in two classes": {
+        f"{name}, {topic} or not": transformed(one_topic(CORPORA[name], topic), TfidfVectorizer)
+        for name, topic in (("R8", "earn"), ("BANKING77", "card"), ("20 Newsgroups", "sci"))
     },
     "Embeddings": {
         "BANKING77, MiniLM": drawn(_embedded_queries),

@@ -138,10 +138,11 @@ def test_the_zeros_and_not_the_storage_choose_the_form(share, kind, dtype, monke
 @pytest.mark.parametrize("p", [1.0, 2.0])
 def test_wide_data_have_one_optimum_with_and_without_the_span(p, monkeypatch):
     problem = Problem(*blobs(50, 120, 4, 0.3), np.ones(50), p, -0.5, 0.01)
-    spanned = solve(problem)
-    monkeypatch.setattr(msvm, "_SPAN_SIDE", 0)
-    assert loss_of(problem)[0].data.M == 121
-    assert_allclose(stacked(solve(problem)), stacked(spanned), atol=1e-4)
+    with mock.patch.object(msvm, "_span", wraps=msvm._span) as span:
+        spanned = solve(problem)
+        monkeypatch.setattr(msvm, "_SPAN_SIDE", 0)
+        assert_allclose(stacked(solve(problem)), stacked(spanned), atol=1e-4)
+    assert span.call_count == 1
 
 
 @forms
