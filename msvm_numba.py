@@ -1727,6 +1727,7 @@ _FAR = 0.01  # a gain above this share of the errors shows that the optimum is f
 _PROGRESS = 0.5  # an iteration is not idle if the gradient's square falls to this share
 _IDLE_HESSIAN, _IDLE_WIDTH = 2, 3  # more idle iterations renew the Hessian, and narrow the hinge
 _IDLE_EXACT, _IDLE_ESTIMATED = 8, 200  # this many end the search, with a true or estimated Hessian
+_NEARLY_HARD = 1e-5  # a fit that stalls with errors below this share of L has a hard margin
 _HARD_WIDTHS = 8  # for a hard margin, the hinge is widened at most this many times
 _HARD_TOLERANCE = 1e-10  # float64 cannot solve those problems more closely than this
 _HARD_SHARE = 0.25  # they get this share of the tolerance, and stretching gets the rest
@@ -1741,8 +1742,9 @@ def _newton(loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     few = loss.data.n <= _FEW_OBJECTS
     point = yield from _descend(loss, start, 0.0 if few else tolerance)
     if few and _is_resolved(point, 2 * _NARROW):  # rounding has kept it from the last digits
-        point = yield from _descend(loss, point, tolerance)
-    if not _is_resolved(point, 2 * _NARROW):
+        again = yield from _descend(loss, point, tolerance)
+        point = min(point, again, key=lambda point: point.value)
+    if point.errors <= _NEARLY_HARD * point.value:
         yield from _hard_margin(loss, point, tolerance)
 
 
@@ -1842,12 +1844,14 @@ def _is_near_least_by_step(loss: _Loss, point: _Point, step: Array, tolerance: f
 
 
 def _hard_margin(loss: _Loss, point: _Point, tolerance: float) -> _Steps:
-    """Finish a fit whose margins fall short of 1 by less than float64 can tell.
+    """Finish a fit whose margins fall short of 1 by too little for float64 to work with.
 
     A wider hinge lies below the true one, so its least loss is a lower bound. Once it is just
     wide enough to resolve, stretching its minimiser until no error is left all but meets that.
+    The least loss is convex in the width, so the line through two widths' is a closer bound.
     """
     least = loss.rescored(point)
+    last_width = last_value = 0.0
     # Where a margin's pull balances the penalty, it falls short by about this much per unit width.
     shortfall = point.penalty / loss.weight.mean() / (point.curved + 1) + _TINY
     width = max(loss.model.width, _RESOLVED / shortfall)
@@ -1865,8 +1869,12 @@ def _hard_margin(loss: _Loss, point: _Point, tolerance: float) -> _Steps:
             if done:
                 break
         if done and _is_resolved(point, _WIDEN):
-            yield least, least.value <= point.value * (1 + max(tolerance / 2, _STRETCH_COST))
-            return
+            bound = point.value
+            if last_width:
+                slope = (point.value - last_value) / (width - last_width)
+                bound = last_value + slope * (loss.model.width - last_width)
+            yield least, least.value <= bound * (1 + max(tolerance / 2, _STRETCH_COST))
+            last_width, last_value = width, point.value
 
 
 def _line_search(loss: _Loss, point: _Point, direction: Array, gain: float) -> tuple[float, _Point]:

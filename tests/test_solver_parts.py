@@ -220,6 +220,17 @@ def test_a_slope_in_the_intercept_counts_in_full_where_no_margin_is_curved():
         assert loss.is_near_least(point, 0.0, imbalance, 1e-8) == curved
 
 
+@pytest.mark.parametrize("p", [1.0, 1.9])
+@pytest.mark.parametrize(("stretch", "certified"), [(0, True), (1e-7, False)])
+def test_wider_hinges_certify_a_nearly_hard_margin_only_at_its_optimum(p, stretch, certified):
+    problem = Problem(*blobs(20, 30, 3), np.ones(20), p, 0.0, 1e-7)
+    loss, space = loss_of(problem)
+    best = loss.at(theta_of(space.reduce(stacked(solve(problem)))))
+    assert 2e-8 < best.errors / best.value < 1e-6  # too much for one wider hinge to bound
+    steps = msvm._hard_margin(loss, loss.at(best.theta * (1 + stretch)), 9e-9)
+    assert any(done for _, done in steps) == certified
+
+
 @pytest.mark.parametrize("rank", [12, 5])
 def test_the_serial_cholesky_factor_is_lapacks(rank):
     root = np.random.default_rng(0).normal(size=(9, rank))
