@@ -1,28 +1,19 @@
 # Each target sets up what it needs in .venv.
-PYTHON ?= python3
-PYTHON310 ?= python3.10
+PYTHON ?= python$(shell cat .python-version)
 PYTHON38 ?= python3.8
 BIN := .venv/bin
-LOWEST ?= .venv/lowest
+DEMO := .venv/demo
 PEERS := benchmarks/.peers
 PROPERTIES := $(patsubst %,tests/test_%.py,majorization descent optimum one_answer solver_parts \
 	kernel_solver crda_properties crda_cells)
 
-.PHONY: demo test lowest verify coverage lint bench bench-avx2 gensvm
+.PHONY: demo test verify coverage lint bench bench-avx2 gensvm
 
-demo: .venv/.base
-	$(BIN)/python examples/demo.py
+demo: $(DEMO)/.base
+	$(DEMO)/bin/python examples/demo.py
 
 test: .venv/.test
 	$(BIN)/pytest
-
-# Every "name>=version" in pyproject.toml becomes the constraint "name==version".
-lowest:
-	$(PYTHON310) -m venv $(LOWEST)
-	grep -oE '"[][a-z-]+>=[0-9.]+"' pyproject.toml | grep -v setuptools \
-		| sed -E 's/"//g; s/\[.*\]//; s/>=/==/' > $(LOWEST)/bounds.txt
-	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/bounds.txt --editable ".[test]"
-	$(LOWEST)/bin/pytest $(ONLY)
 
 # Bounds-checked code gets a cache of its own, since Numba's does not record the setting.
 verify: .venv/.test
@@ -52,8 +43,10 @@ gensvm:
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/.base: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable .
+# The demo runs on any Python that the package does.
+$(DEMO)/.base: pyproject.toml
+	python3 -m venv $(DEMO)
+	$(DEMO)/bin/pip install --quiet --editable .
 	touch $@
 
 .venv/.test .venv/.bench .venv/.lint: .venv/.%: pyproject.toml | $(BIN)/python

@@ -41,7 +41,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "CRDA0",
     "CRDA0Result",
@@ -54,8 +54,8 @@ __all__ = [
     "hard_threshold",
 ]
 
-Array = NDArray[Any]
-Selector = str | float
+type Array = NDArray[Any]
+type Selector = str | float
 
 SELECTORS: tuple[Selector, ...] = ("inf", "var", 2, 1)
 _FLOATS = np.float32, np.float64  # the types of data that are read without a copy
@@ -586,7 +586,7 @@ class _Tall(NamedTuple):
         """Return matrices whose squares add up to those of R' R + D' D."""
         return [self.gram + D.T @ D]
 
-    def keep(self, features: Array) -> "_Tall":
+    def keep(self, features: Array) -> _Tall:
         return _Tall(self.gram.take(features, axis=0).take(features, axis=1))
 
 
@@ -604,7 +604,7 @@ class _Wide(NamedTuple):
     def blocks(self, D: Array) -> list[Array]:
         return [self.gram, D @ D.T, math.sqrt(2) * (D @ self.R.T)]
 
-    def keep(self, features: Array) -> "_Tall | _Wide":
+    def keep(self, features: Array) -> _Tall | _Wide:
         R = self.R.take(features, axis=1)
         return _Wide(R @ R.T, R) if features.size > len(R) else _Tall(R.T @ R)
 
@@ -631,7 +631,7 @@ class _Fit(NamedTuple):
     B: Array
 
 
-def _fit(data: "_Data", rules: _Rules, rows: Array | None = None) -> _Fit:
+def _fit(data: _Data, rules: _Rules, rows: Array | None = None) -> _Fit:
     """Fit to some rows of the data, or by default to all."""
     rows, classes, y, moments = data.part(rows)
     if classes.size < 2:
@@ -681,7 +681,7 @@ def _ell2_weight(n: int, scatter: _Tall | _Wide, D: Array, kurtoses: Array) -> f
     return excess / (excess + (sphericity + p) * tau1 + sphericity * tau2) if excess > 0 else 0.0
 
 
-def _regparam(X: "_Table", centred: bool) -> float:
+def _regparam(X: _Table, centred: bool) -> float:
     """Estimate al without labels."""
     data = _read(X, np.zeros(X.n, np.intp), centred)
     scatter = data.scatter(np.arange(X.n), np.arange(X.p), data.y, data.whole.centre[None])
@@ -767,7 +767,7 @@ def _screen_size(p: int, n: int, kgrid: Array | None) -> int:
     return min(p, size if kgrid is None else max(size, int(kgrid.max())))
 
 
-def _screen(moments: "_Moments", factors: Array, size: int) -> tuple[Array, Array]:
+def _screen(moments: _Moments, factors: Array, size: int) -> tuple[Array, Array]:
     """Judge each feature on its own. Return the `size` best, sorted, and the rest, best first.
 
     Its worth to a class is that of the model without correlations, at an al of 2 / 3.
@@ -844,7 +844,7 @@ class _Validation(NamedTuple):
 class _Choice(NamedTuple):
     """The outcome of the search at one scale."""
 
-    data: "_Data"
+    data: _Data
     fit: _Fit | None  # to all samples, if the search needed it
     grid: Array
     K: int
@@ -856,7 +856,7 @@ class _UnfitFoldError(ValueError):
     """The training part of a fold is too small or too uniform for a fit."""
 
 
-def _search_scales(raw: "_Data", folds: Array, scale: bool | None, options: _Options) -> _Choice:
+def _search_scales(raw: _Data, folds: Array, scale: bool | None, options: _Options) -> _Choice:
     """Search at the given scale. Given None, take the usual one unless the other is better."""
 
     def search(standardise: bool) -> _Choice:
@@ -874,7 +874,7 @@ def _search_scales(raw: "_Data", folds: Array, scale: bool | None, options: _Opt
     return other if _is_clear(gains) else usual
 
 
-def _spreads_are_alike(whole: "_Moments") -> bool:
+def _spreads_are_alike(whole: _Moments) -> bool:
     """Tell whether one ridge, which goes by the mean variance, suits all features as they are."""
     varies = whole.spreads > 0
     spreads = whole.spreads[varies]
@@ -897,7 +897,7 @@ def _is_clear(gains: Array) -> bool:
     return bool(gains.mean() * (1 - _TIE) > standard_error)
 
 
-def _search(data: "_Data", folds: Array, options: _Options) -> _Choice:
+def _search(data: _Data, folds: Array, options: _Options) -> _Choice:
     """Choose a cell by cross-validation. A single cell can do without it."""
     fit = None
     if options.kgrid is not None or options.backward:
@@ -931,7 +931,7 @@ def _final_model(fit: _Fit, choice: _Choice, backward: bool) -> tuple[Array, Arr
     return B, ranking, step.turns if len(B) > 2 else None  # two classes rank all features alike
 
 
-def _fit_folds(data: "_Data", folds: Array, options: _Options) -> Iterator[tuple[Array, _Fit]]:
+def _fit_folds(data: _Data, folds: Array, options: _Options) -> Iterator[tuple[Array, _Fit]]:
     """Yield each fold's samples, and the fit to the others."""
     for fold in range(folds.max() + 1):
         try:
@@ -987,7 +987,7 @@ def _default_grid(B: Array, options: _Options) -> tuple[Array, Array]:
 
 
 def _validate_threshold(
-    data: "_Data", folds: Array, grid: Array, core: Array, options: _Options
+    data: _Data, folds: Array, grid: Array, core: Array, options: _Options
 ) -> _Validation:
     """Score every cell on every fold, choose by the error rates as R does, and calibrate."""
     y, G = data.y, options.prior.size
@@ -1038,7 +1038,7 @@ def _first_best(cverr: Array, rows: list[int]) -> tuple[int, int]:
     return rows[first], int(np.argmax(means <= means.min() + _TIE))
 
 
-def _validate_backward(data: "_Data", folds: Array, grid: Array, options: _Options) -> _Validation:
+def _validate_backward(data: _Data, folds: Array, grid: Array, options: _Options) -> _Validation:
     """Score every step on every fold, calibrate each K, and choose by the log loss."""
     y, G = data.y, options.prior.size
     scores = np.full((grid.size, y.size, G), -np.inf)
@@ -1137,7 +1137,7 @@ class _Moments(NamedTuple):
     def class_means(self, centred: bool) -> Array:
         return self.means if centred else self.means + self.centre
 
-    def keep(self, features: Array) -> "_Moments":
+    def keep(self, features: Array) -> _Moments:
         return _Moments(self.counts, *(moment.take(features, axis=-1) for moment in self[1:]))
 
     def differences(self, features: Array) -> Array:
@@ -1200,7 +1200,7 @@ class _Data:
     whole: _Moments  # of all samples, in the units of X
     factors: Array
 
-    def standardised(self) -> "_Data":
+    def standardised(self) -> _Data:
         """Divide by the spreads. They owe nothing to the labels, so all folds can share them."""
         return replace(self, factors=_reciprocals(self.whole.spreads))
 

@@ -65,7 +65,7 @@ from numpy.typing import ArrayLike, NDArray
 from scipy import linalg, sparse
 from scipy.linalg import blas, lapack
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "MSVMFit",
     "SimplexGen",
@@ -84,11 +84,11 @@ __all__ = [
     "msvmmaj",
 ]
 
-Array = NDArray[Any]
-Arrays = tuple[Array, ...]
-Matrix = Any  # dense (anything that NumPy reads as a table) or SciPy sparse
-Kernel = Callable[[Array, Array], ArrayLike]
-Solve = Callable[[Array], Array]
+type Array = NDArray[Any]
+type Arrays = tuple[Array, ...]
+type Matrix = Any  # dense (anything that NumPy reads as a table) or SciPy sparse
+type Kernel = Callable[[Array, Array], ArrayLike]
+type Solve = Callable[[Array], Array]
 
 # Limits
 MAX_CLASSES = 1_000
@@ -236,7 +236,7 @@ def msvm_path(X: Matrix, y: ArrayLike, lambdas: ArrayLike, **options: Any) -> li
     return _warned(_linear_path(X, y, lambdas, **options))
 
 
-def _linear_path(X: Matrix, y: ArrayLike, lambdas: ArrayLike, **options: Any) -> list["_Outcome"]:
+def _linear_path(X: Matrix, y: ArrayLike, lambdas: ArrayLike, **options: Any) -> list[_Outcome]:
     rho, seedV, settings = _path_options("msvm_path", options)
     lambdas = _vector("lambdas", lambdas).tolist()
     return _fit(*_read_fit(X, y, rho, lambdas, seedV, settings), settings)
@@ -817,7 +817,7 @@ def _sum_of_a(Q: Array, y: Array, simple: Array, p: float | None, kappa: float) 
     return sum_at_1 if p is None else np.where(simple, sum_at_1, sum_at_p)
 
 
-def _majorize(problem: _Problem, now: _Iterate, epsilon: float) -> "_Steps":
+def _majorize(problem: _Problem, now: _Iterate, epsilon: float) -> _Steps:
     """Iterative majorization. Yield each iterate, and whether it is the last."""
     for index in count():
         V = _Majorizer(problem, now).minimiser()
@@ -828,7 +828,7 @@ def _majorize(problem: _Problem, now: _Iterate, epsilon: float) -> "_Steps":
         yield now, previous - now.value <= epsilon * now.value
 
 
-def _checked(steps: "_Steps", problem: _Problem, V: Array) -> "_Steps":
+def _checked(steps: _Steps, problem: _Problem, V: Array) -> _Steps:
     """Pass on a solver's steps from V, and check the majorizer about each iterate at the next."""
     for point, converged in steps:
         _Majorizer(problem, _iterate(problem, V)).check(point.V)
@@ -841,7 +841,7 @@ def _checked(steps: "_Steps", problem: _Problem, V: Array) -> "_Steps":
 _GAP_PER_EPSILON = 30  # "auto" ends within this many times epsilon of the least loss
 _LAST_SLACK = 4e-9  # rounding may lift a solver's last point above its best by this share
 
-_Steps = Iterator[tuple[Any, bool]]  # a solver's points, each with whether it has converged
+type _Steps = Iterator[tuple[Any, bool]]  # a solver's points, each with whether it has converged
 
 
 class _Options(NamedTuple):
@@ -881,7 +881,7 @@ def _warned(outcomes: list[_Outcome]) -> list[MSVMFit]:
     return [outcome.fit for outcome in outcomes]
 
 
-def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[_Outcome]:
+def _fit(task: _Task, objects: _Objects, options: _Options) -> list[_Outcome]:
     """Solve from the largest penalty to the smallest, each from the solution before."""
     K = task.classes.size
     p = options.p if K > 2 else 1.0  # every norm of a single error is the same
@@ -923,7 +923,7 @@ def _fit(task: _Task, objects: "_Objects", options: _Options) -> list[_Outcome]:
 
 
 def _solver(
-    objects: "_Objects", loss: "_Loss", V: Array, duals: "_Duals | None", options: _Options
+    objects: _Objects, loss: _Loss, V: Array, duals: _Duals | None, options: _Options
 ) -> tuple[Any, _Steps]:
     """Return the chosen solver's point at V, and its steps from there."""
     start: Any
@@ -938,7 +938,7 @@ def _solver(
     return start, _checked(steps, loss.problem, V) if options.debug else steps
 
 
-def _auto(objects: "_Objects", loss: "_Loss", start: "_Point", tolerance: float) -> _Steps:
+def _auto(objects: _Objects, loss: _Loss, start: _Point, tolerance: float) -> _Steps:
     """The fast way to the optimum."""
     K = len(start.Q)
     zero = np.zeros(start.theta.shape)
@@ -1038,10 +1038,10 @@ class _Objects:
     X: Matrix = None  # as the caller gave it
     source: Any = None  # the caller's object i is number source[i] here, or -1
 
-    def loss(self, model: _Model, each: Any) -> "_Loss":
+    def loss(self, model: _Model, each: Any) -> _Loss:
         return _Loss(self.data, self.y, self.weight, model, each)
 
-    def minimise(self, loss: "_Loss", start: "_Point", tolerance: float) -> _Steps:
+    def minimise(self, loss: _Loss, start: _Point, tolerance: float) -> _Steps:
         return _minimise(loss, start, tolerance)
 
     def unseen_penalty(self, model: _Model, V: Array) -> float:
@@ -1124,7 +1124,7 @@ def _reduced(problem: _Problem) -> tuple[_Problem, _Space]:
     return _Problem(data.Z, problem.y[kept], problem.weight[kept], problem.model), space
 
 
-def _features(X: Matrix, kept: Array, span_side: float = math.inf) -> tuple["_Features", _Space]:
+def _features(X: Matrix, kept: Array, span_side: float = math.inf) -> tuple[_Features, _Space]:
     """Centre some rows of X, which only moves t, and drop directions in which W must be zero."""
     m = X.shape[1]
     if sparse.issparse(X):
@@ -1170,7 +1170,7 @@ def _principal_axes(X: Matrix, centre: Array) -> list[Matrix]:
     return [sparse.csr_array(sparse.eye_array(X.shape[1]) + chosen @ change @ chosen.T)]
 
 
-def _with_intercept(X: Array) -> "_Dense":
+def _with_intercept(X: Array) -> _Dense:
     return _Dense(np.ascontiguousarray(np.c_[np.ones(len(X)), X]))
 
 
@@ -1256,7 +1256,7 @@ class _Dense(_Features):
         self.row_cost = self.M
         self.gram_cost = self.M * (self.M + _GATHER_COST)
 
-    def take(self, rows: Array) -> "_Dense":
+    def take(self, rows: Array) -> _Dense:
         return _Dense(self.Z[rows])
 
     @cached_property
@@ -1287,7 +1287,7 @@ class _Sparse(_Features):
     def Z(self) -> Matrix:
         return sparse.hstack([sparse.csr_array(np.ones((self.n, 1))), self.X], "csr")
 
-    def take(self, rows: Array) -> "_Sparse":
+    def take(self, rows: Array) -> _Sparse:
         return _Sparse(self.X[rows])
 
     def _squared(self) -> Matrix:
@@ -1444,7 +1444,7 @@ class _Point(NamedTuple):
     penalty: float
     curved: int  # the number of margins that have curvature
     gradient: Any = None
-    duals: "_Duals | None" = None  # those from which dual ascent made theta
+    duals: _Duals | None = None  # those from which dual ascent made theta
 
     @property
     def value(self) -> float:
@@ -1470,7 +1470,7 @@ class _Loss:
     def problem(self) -> _Problem:
         return _Problem(self.data.Z, self.y, self.weight, self.model)
 
-    def with_width(self, width: float) -> "_Loss":
+    def with_width(self, width: float) -> _Loss:
         model = self.model._replace(kappa=width - 1)
         return _Loss(self.data, self.y, self.weight, model, self.each)
 
@@ -1485,7 +1485,7 @@ class _Loss:
         if len(blocks) == 1:
             return task(*blocks[0])
         results = self.each(lambda block: task(*block), blocks)
-        return reduce(lambda total, more: tuple(map(np.add, total, more)), results)
+        return reduce(lambda total, more: tuple(map(np.add, total, more, strict=True)), results)
 
     def at(self, theta: Array, slope: bool = False) -> _Point:
         """Evaluate the loss, and with `slope` its gradient."""
@@ -1734,7 +1734,7 @@ _HARD_SHARE = 0.25  # they get this share of the tolerance, and stretching gets 
 _LEAST_MARGIN = 0.5  # stretching does not bring a smaller margin up to 1
 _STRETCH_COST = 4e-9  # stretching may always raise L by this share
 
-_Descent = Generator[tuple[_Point, bool], None, _Point]  # `_Steps` that return their last point
+type _Descent = Generator[tuple[_Point, bool], None, _Point]  # `_Steps` that return the last point
 
 
 def _newton(loss: _Loss, start: _Point, tolerance: float) -> _Steps:

@@ -33,7 +33,7 @@ COUNTS_PER_CELL = 10_000
 PANEL = 32  # genes
 LEAST_PROBABILITY = 1e-15  # keeps a log loss finite
 
-Cells = tuple[sparse.csr_array, NDArray]
+type Cells = tuple[sparse.csr_array, NDArray]
 
 
 def _stored(source: tuple[str, str], file: str) -> Any:

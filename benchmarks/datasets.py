@@ -10,7 +10,7 @@ from sklearn.preprocessing import OneHotEncoder, minmax_scale
 
 from benchmarks.downloads import from_package
 
-Data = tuple[NDArray, NDArray]
+type Data = tuple[NDArray, NDArray]
 
 LATE = 15  # minutes, as the Bureau counts a delay
 SAMPLED_FLIGHTS = 20_000

@@ -32,7 +32,7 @@ GLMNET = {"elastic net": 0.5, "lasso": 1.0}  # its alpha
 SURE = 0.99
 
 # Given masks of the test samples, a method returns what `peers.glmnet` does.
-Method = Callable[[NDArray, NDArray, NDArray], list[dict[str, Any]]]
+type Method = Callable[[NDArray, NDArray, NDArray], list[dict[str, Any]]]
 
 
 class Score(NamedTuple):

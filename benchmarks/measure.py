@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-Call = Callable[[], Any]
+type Call = Callable[[], Any]
 
 SLOW = 2.0  # seconds
 LEAST_RUNS = 3

@@ -21,8 +21,8 @@ from benchmarks.datasets import Data, destinations, diamonds, late_flights, mnis
 from benchmarks.embeddings import minilm
 from benchmarks.gene_sets import gene_set
 
-Split = tuple[Any, Any, NDArray, NDArray]
-Loader = Callable[..., Split]
+type Split = tuple[Any, Any, NDArray, NDArray]
+type Loader = Callable[..., Split]
 
 HELD_OUT = 0.25
 NOISE = 0.1  # the share of the training labels that `noisy` shuffles

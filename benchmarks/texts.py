@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from benchmarks.downloads import cached, folder_from_github, from_github, from_package
 
-Corpus = tuple[NDArray, NDArray]  # texts and labels
-Part = Literal["train", "test"]
+type Corpus = tuple[NDArray, NDArray]  # texts and labels
+type Part = Literal["train", "test"]
 
 TEXT_GCN = "yao8839836/text_gcn", "962223652e9bb164ac2d83cd09fc7b8845ce860b"
 POLYAI = "PolyAI-LDN/task-specific-datasets", "57ec275d8078af65b7731c2a98be812d844a6d6b"

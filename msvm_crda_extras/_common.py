@@ -23,7 +23,7 @@ from msvm_numba import (
     _table,
 )
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 
 class Classifier(ClassifierMixin):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
@@ -93,7 +93,7 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
-    def fit(self, X: Any, y: Any, groups: Any = None) -> "CRDAClassifier":
+    def fit(self, X: Any, y: Any, groups: Any = None) -> Self:
         """Fit to X, samples x features. Samples that share one of the `groups` share a fold."""
         with all_or_nothing(self):
             _check_order("X", _sample_ids(X), 0, y=y, groups=groups)
@@ -193,10 +193,8 @@ class CRDAClassifier(ClassifierMixin, SelectorMixin, BaseEstimator):
                 seed = check_random_state(seed).randint(2**31 - 1)
             if numbers is None:
                 return {"nfolds": splitter.get_n_splits(), "random_state": seed}
-            # The splitter's own shuffle spoils its stratification in scikit-learn 1.7.
-            count = numbers.max() + 1
-            groups = np.random.default_rng(seed).permutation(count)[numbers]
-            splitter = StratifiedGroupKFold(min(splitter.get_n_splits(), count))
+            count = min(splitter.get_n_splits(), numbers.max() + 1)
+            splitter, groups = StratifiedGroupKFold(count, shuffle=True, random_state=seed), numbers
         folds, times = np.zeros((2, y.size), int)
         for fold, (train, test) in enumerate(splitter.split(X, y, groups)):
             folds[test] = fold

@@ -28,11 +28,11 @@ class Points:
         self.X = X
         self.halves = halves  # |x|^2 / 2
 
-    def __getitem__(self, rows: Array) -> "Points":
+    def __getitem__(self, rows: Array) -> Points:
         X = self.X[rows] if sparse.issparse(self.X) else self.X.take(rows, axis=0)
         return Points(X, self.halves[rows])
 
-    def astype(self, dtype: Any) -> "Points":
+    def astype(self, dtype: Any) -> Points:
         return Points(self.X.astype(dtype), self.halves.astype(dtype))
 
 

@@ -7,7 +7,7 @@ from sklearn.model_selection import ParameterGrid
 
 from ._kernels import READ_BY
 
-Params = dict[str, Any]
+type Params = dict[str, Any]
 
 _HINGES = {"p": [1.0, 1.5, 2.0], "kappa": [-0.9, 0.5, 5.0], "class_weight": [None, "balanced"]}
 # The default grid of the gensvm packages, as (p, kappa, log2 lmd, class_weight)

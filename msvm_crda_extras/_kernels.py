@@ -15,7 +15,7 @@ from msvm_numba import _FEW_OBJECTS, _compiled, _cuts, _dense
 from . import _gaussian
 from ._common import Array, length
 
-Blocks = Callable[[Array, Array], Array]
+type Blocks = Callable[[Array, Array], Array]
 
 KERNELS = ("linear", "rbf", "poly", "sigmoid", "precomputed")
 # The kernels on which each of these parameters has an effect

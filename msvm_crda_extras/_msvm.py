@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
@@ -49,7 +49,7 @@ class Training(NamedTuple):
     kernel: Kernel | None
     total_weight: float
 
-    def part(self, rows: Array) -> "Training":
+    def part(self, rows: Array) -> Training:
         """Return some of the samples, with `rows` that count among these."""
         if self.kernel and self.kernel.function == "precomputed":
             X = self.X[np.ix_(rows, rows)]
@@ -72,7 +72,7 @@ def penalty(lmd: Any, total_weight: float) -> float:
     return 1 / (2 * total_weight)
 
 
-def _is_calibrated(estimator: "MSVMClassifier") -> bool:
+def _is_calibrated(estimator: MSVMClassifier) -> bool:
     fitted_without = hasattr(estimator, "result_") and not hasattr(estimator, "temperature_")
     if not estimator.probability or fitted_without:
         raise AttributeError("predict_proba needs a fit with probability=True")
@@ -189,7 +189,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
         self.gamma_factor = gamma_factor
         self.probability = probability
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> "MSVMClassifier":
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to X, samples x features. A `sample_weight` of 2 equals a repeated sample."""
         with all_or_nothing(self):
             training = self._prepare(X, y, sample_weight)
@@ -200,7 +200,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
 
     def fit_path(
         self, X: Any, y: Any, lmds: Iterable[float | str], sample_weight: Any = None
-    ) -> Iterator["MSVMClassifier"]:
+    ) -> Iterator[MSVMClassifier]:
         """Yield a fitted copy of this estimator for each of `lmds`, in their order.
 
         Each fit starts from a neighbour's, and so ends within `epsilon`'s bound of a separate one.
@@ -408,7 +408,7 @@ class MSVMClassifier(Classifier, BaseEstimator):
 
     def _adopt(
         self, result: MSVMFit, training: Training, lmd: float, T: float | None = None
-    ) -> "MSVMClassifier":
+    ) -> MSVMClassifier:
         """Set the fitted attributes."""
         self.__dict__.pop("temperature_", None)
         if T is not None:

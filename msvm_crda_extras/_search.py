@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from joblib import effective_n_jobs, parallel_config
@@ -101,7 +101,7 @@ class MSVMClassifierCV(GridSearchCV):
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None, **params: Any
-    ) -> "MSVMClassifierCV":
+    ) -> Self:
         """Search, then refit the best candidate. Weights count in both fitting and scoring."""
         with all_or_nothing(self), parallel_config(verbose=_PROGRESS if self.verbose else 0):
             for name in [name for name in vars(self) if name.endswith("_")]:

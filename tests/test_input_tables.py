@@ -69,8 +69,6 @@ def test_the_first_missing_value_is_named(fit, convert, column, dtype):
     table = MIXED.astype({column: dtype})
     table.loc[["s7", "s9"], column] = None
     cause = rf"missing.*row 7\b.*column \d \('{column}'\)"
-    if convert is LIBRARIES["Arrow-backed"]:
-        cause += "|not 'NAType'"  # what older scikit-learn and pandas say of such booleans
     for call in lambda table: fit(table, y), fit(MIXED, y).predict:
         with pytest.raises((ValueError, TypeError), match=cause):
             call(convert(table))

@@ -4,24 +4,14 @@ import pickle
 from dataclasses import fields
 from pathlib import Path
 
-import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 
 
-class Unpickler(pickle.Unpickler):
-    """The files use NumPy 2's names for its own modules, which NumPy knows only from 1.26.1 on."""
-
-    def find_class(self, module, name):
-        if np.__version__ == "1.26.0":
-            module = module.replace("numpy._core", "numpy.core")
-        return super().find_class(module, name)
-
-
 def load(name):
     with (Path(__file__).parent / "reference" / name).open("rb") as file:
-        return Unpickler(file).load()
+        return pickle.load(file)
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
