@@ -75,7 +75,8 @@ ASCENT = Method(
 )
 IM = Method(
     nullcontext,
-    {"solver": "im", "epsilon": 1e-12, "max_iter": 5000},
+    # A margin that has come to rest at 1 can take thousands of steps to leave it.
+    {"solver": "im", "epsilon": 1e-12, "max_iter": 50_000},
     st.floats(0.1, 2),
     st.floats(-0.5, 3),
     well_conditioned,
