@@ -1525,16 +1525,14 @@ class _Loss:
         links = links + links.T
         return np.diag(links.sum(axis=1)) - links
 
-    def is_near_least(
-        self, point: _Point, gap: float, imbalance: Array, tolerance: float, sharp: bool = True
-    ) -> bool:
+    def is_near_least(self, point: _Point, gap: float, imbalance: Array, tolerance: float) -> bool:
         """Tell whether a duality gap puts L within `tolerance` (relative) of the least.
 
         The gap is a bound only if G sums to zero over the objects, and `imbalance` is that sum.
         Taking it up moves W, by an object's mean reach, and the curved margins. Where there are
         none the errors may be flat in t, and then that slope must not matter over a few widths.
         """
-        allowed = math.sqrt(_allowed(point, tolerance, sharp))
+        allowed = math.sqrt(_allowed(point, tolerance))
         slope = blas.dnrm2(imbalance)
         allowed -= math.sqrt(abs(gap)) + slope * math.sqrt(self.rate * self.data.spread / 2)
         if not (allowed >= 0 and slope):
@@ -1559,9 +1557,9 @@ def _links(Q: Array, y: Array, weight: Array, width: float) -> Array:
     return links
 
 
-def _allowed(point: _Point, tolerance: float, sharp: bool = True) -> float:
-    """Return the duality gap at which to stop. With `sharp`, it must also pin W down."""
-    size = min(point.value, point.penalty / _PENALTY_SHARE) if sharp else point.value
+def _allowed(point: _Point, tolerance: float) -> float:
+    """Return the duality gap at which to stop."""
+    size = min(point.value, point.penalty / _PENALTY_SHARE)
     return max(tolerance / (1 + tolerance) * size, _LEAST_GAP * point.value, _TINY)
 
 
@@ -1821,9 +1819,9 @@ def _is_near_least_by_step(loss: _Loss, point: _Point, step: Array, tolerance: f
     """Try the duality gap with the duals that Newton's step foresees.
 
     Large features magnify the margins' rounding in the gradient, and the step takes that out.
-    What rounding is left is forgiven, so the gap must meet half of the tolerance. It need only
-    bound L, since the step's small gain shows that W is sharp.
+    What rounding is left is forgiven, so the gap must meet half of the tolerance.
     """
+    empty = np.bincount(loss.y, minlength=len(point.Q)) == 0  # the classes without weight
 
     def block(start: int, stop: int) -> tuple[float, Array, Array]:
         rows = np.arange(start, stop)
@@ -1831,6 +1829,7 @@ def _is_near_least_by_step(loss: _Loss, point: _Point, step: Array, tolerance: f
         moves = np.ascontiguousarray((Z @ step).T)
         moves = moves[y, rows - start] - moves
         Q = point.Q[:, start:stop] + moves
+        Q[empty] = 2  # their intercepts can fall for free, so their best duals are zero
         G, errors = loss.model.errors(Q, y, weight)
         # A margin's rounding shows in its dual, but a huge object at 1 must not excuse any slope.
         steepness = weight / loss.model.width
@@ -1843,8 +1842,7 @@ def _is_near_least_by_step(loss: _Loss, point: _Point, step: Array, tolerance: f
     gradient[1:] += point.theta[1:] / loss.rate
     slopes = _beyond_rounding(gradient, sizes)
     gap = point.errors - bound + loss.rate * _dot(slopes[1:], slopes[1:]) / 2
-    near = loss.is_near_least(point, gap, slopes[0], tolerance / 2, sharp=False)
-    return near and _is_resolved(point)
+    return _is_resolved(point) and loss.is_near_least(point, gap, slopes[0], tolerance / 2)
 
 
 def _hard_margin(loss: _Loss, point: _Point, tolerance: float) -> _Steps:

@@ -54,11 +54,18 @@ class Method(NamedTuple):
         """Fit a problem, which must converge.
 
         Ascent alone may not where L is flat, nor "im" if its doubled steps swing to and fro.
-        They must still come close.
+        They must still come close. "im" gets more steps for that, since it can take thousands
+        to move a margin that has come to rest at 1.
         """
-        with self.alone(), mock.patch("warnings.warn"):
-            fit = msvm.msvm_fit(problem.X, problem.y, **problem.options, **self.options | more)
+
+        def run(**changed):
+            options = problem.options | self.options | more | changed
+            with self.alone(), mock.patch("warnings.warn"):
+                return msvm.msvm_fit(problem.X, problem.y, **options)
+
+        fit = run()
         if "max_iter" in self.options and not fit.converged:
+            fit = run(max_iter=50_000) if self is IM else fit
             assert fit.loss == pytest.approx(NEWTON.solve(problem).loss, rel=0.01)
             reject()
         assert fit.converged
@@ -75,8 +82,7 @@ ASCENT = Method(
 )
 IM = Method(
     nullcontext,
-    # A margin that has come to rest at 1 can take thousands of steps to leave it.
-    {"solver": "im", "epsilon": 1e-12, "max_iter": 50_000},
+    {"solver": "im", "epsilon": 1e-12, "max_iter": 5000},
     st.floats(0.1, 2),
     st.floats(-0.5, 3),
     well_conditioned,

@@ -175,12 +175,13 @@ def test_sparse_data_with_a_start_and_an_end_time():
     assert fit.loss == pytest.approx(errors + np.sum(fit.W**2) / 1200, rel=1e-7)
 
 
-@pytest.mark.parametrize("heavy", [116, 118, 119])
+@pytest.mark.parametrize("p", [1.0, 1.5])
+@pytest.mark.parametrize("heavy", [116, 118, 121])
 @pytest.mark.parametrize("exponent", [-16, -18, -20])
-def test_a_best_W_of_nearly_zero_converges_with_margins_on_the_knots(heavy, exponent):
+def test_a_class_without_weight_does_not_block_convergence(p, heavy, exponent):
     X, y, rho = np.zeros((14, 1)), np.arange(14) % 3, np.zeros(14)
     X[0], rho[:4] = 4, [heavy, 0, 0.125, 3]
-    fit = solve(Problem(X, y, rho, 1.0, -0.999, 2.0**exponent))
+    fit = solve(Problem(X, y, rho, p, -0.999, 2.0**exponent))
     assert fit.converged
     # Rows 2 and 3 conflict, so their depths add up to 2, and the lighter row takes nearly all.
     assert fit.loss == pytest.approx(0.125 / 14 * (2 - 0.0005 * (1 + 0.125 / 3)), rel=1e-8)
